@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INTERNAL := PYTHONPATH=internal $(BIN)/python -m
+
+.PHONY: help demo test lint golden chaos interop bench bundle clean
+
+help: ## list these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.plain ## chat with an agent through the local cloud (ARGS=bot.py:answer)
+	@$(BIN)/harness-runner chat $(ARGS)
+
+test: $(VENV)/.dev ## run the tests (ARGS go to pytest)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev ## run ruff and strict mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+golden: $(VENV)/.dev ## rewrite testdata/golden from what the code sends; review the diff
+	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -q tests/test_wire.py tests/test_routes.py
+
+chaos: $(VENV)/.dev ## check the guarantees over 10,000 operations under faults (ARGS=--help)
+	$(INTERNAL) chaos $(ARGS)
+
+interop: $(VENV)/.peer ## run the vendor's SDK against the local cloud (Python 3.11 or later)
+	$(BIN)/python -m pytest tests/interop.py
+
+bench: $(VENV)/.peer ## measure side by side with the vendor's SDK (Linux; ARGS=--help)
+	$(INTERNAL) bench $(ARGS)
+
+# To bundle for another machine: make bundle TARGET_PYTHON=3.8 TARGET_PLATFORM=manylinux2014_aarch64
+BUNDLE ?= dist/bundle
+bundle: $(BIN)/python ## build dist/bundle, wheels that install with --no-index
+	$(INTERNAL) bundle "$(BUNDLE)" --python "$(TARGET_PYTHON)" --platform "$(TARGET_PLATFORM)"
+
+clean: ## remove the virtual environments and build output
+	rm -rf .venv .venv-* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q --upgrade pip
+
+$(VENV)/.plain: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/.dev: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]' $(PINS)
+	@touch $@ $(VENV)/.plain
+
+$(VENV)/.peer: $(VENV)/.dev
+	$(BIN)/python -m pip install -q beeos-cloud-harness-sdk==1.0.0
+	@touch $@
