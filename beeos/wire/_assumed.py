@@ -1,0 +1,241 @@
+"""Operation and chat shapes that the published reference does not state.
+
+They come from the vendor's tests or older APIs, or are our own reading. docs/assumptions.md
+lists each. With `_assumed_grants`, this is where a correction from the hosted Cloud goes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from typing_extensions import get_args
+
+from ..errors import ApiError, BeeOSError, ConfigError, OperationError, ProtocolError
+from ._json import as_object, check_depth, first, present, utf8
+from ._methods import CANCEL, CLEAR, PROMPT
+from ._time import format_time, parse_time
+from ._types import JsonObject, Message, Part, Run
+
+STARTED = "runtime_operation_started"
+PROGRESS = "runtime_operation_progress"
+RESPONSE = "runtime_rpc_response"
+
+RUN_FORBIDDEN = (403, 409)  # to runs/start: the prompt must not run
+RESPONSE_REFUSED = (400, 404, 409, 410, 422)  # to the final response: for good
+
+_PART_FIELDS = {kind.__annotations__["type"].__args__[0]: kind for kind in get_args(Part)}
+
+
+@dataclass
+class Invocation:
+    """What a delivery asks for."""
+
+    operation_id: str
+    method: str
+    params: JsonObject
+    record: JsonObject = field(repr=False)
+    conversation_id: str | None = None
+    reply_id: str | None = None
+    deadline: float | None = None  # Unix seconds on Cloud's clock
+    fault: OperationError | None = None  # why it cannot run, if it cannot
+
+
+class Ending(NamedTuple):
+    state: str
+    stop_reason: str
+
+
+FAILED = Ending("failed", "error")
+CANCELLED = Ending("cancelled", "user_stop")
+TIMED_OUT = Ending("failed", "timeout")
+
+
+def record_of(message: Any) -> JsonObject:
+    return as_object(as_object(message).get("payload")) or as_object(message)
+
+
+def request_of(record: JsonObject) -> tuple[Any, Any]:
+    """The method and the params."""
+    request = as_object(record.get("request"))
+    method = request.get("method") or record.get("method")
+    return method, (request if "params" in request else record).get("params")
+
+
+def invocation(message: Any) -> Invocation:
+    """Raises ProtocolError only when there is no operation to answer."""
+    record = record_of(message)
+    operation_id = _id(record.get("operationId"))
+    if not operation_id:
+        raise ProtocolError("the delivery names no operationId")
+    method, params = request_of(record)
+    found = Invocation(operation_id, _id(method) or "", as_object(params), record)
+    found.conversation_id = _id(found.params.get("conversationId"))
+    if method == PROMPT and found.conversation_id:
+        found.reply_id = _id(found.params.get("replyMessageId"))
+    try:
+        check_depth(message)
+        if record.get("executionDeadlineAt"):
+            found.deadline = parse_time(record["executionDeadlineAt"])
+        _check_params(found, params)
+    except OperationError as error:
+        found.fault = error
+    except BeeOSError as error:
+        found.fault = OperationError("INVALID_INVOCATION", str(error))
+    return found
+
+
+def _id(value: Any) -> str | None:
+    """The value, if it can stand in a path."""
+    usable = isinstance(value, str) and value not in ("", ".", "..")
+    return value if usable and utf8(value).decode() == value else None
+
+
+def _check_params(found: Invocation, params: Any) -> None:
+    if not found.method:
+        raise ProtocolError("the delivery names no method")
+    if params is not None and not isinstance(params, dict):
+        raise ProtocolError("params must be an object")
+    params = found.params
+    if found.method == PROMPT and "centralChat" in params and not params.get("replyMessageId"):
+        raise OperationError(
+            "METHOD_NOT_SUPPORTED",
+            "a centralChat prompt is answered through routes outside the harness contract",
+        )
+    required: list[tuple[str, ...]] = []
+    if found.method in (PROMPT, CANCEL, CLEAR):
+        required += [("conversationId",)]
+    if found.method == PROMPT:
+        required += [("replyMessageId",), ("taskRequestMessageId",), ("runtimeRunId", "taskId")]
+        if not isinstance(params.get("parts") or [], list):
+            raise ProtocolError("params.parts must be a list")
+    for names in required:
+        if not _id(first(params, *names)):
+            raise ProtocolError(f"params.{names[0]} is missing or is not an id")
+    texts = {CANCEL: cancel_target(params), "session/set_model": params.get("modelOverrideId")}
+    if not isinstance(texts.get(found.method), (str, type(None))):
+        raise ProtocolError(f"the id that {found.method} names must be text or null")
+
+
+def prompt_text(params: JsonObject) -> str:
+    parts = map(as_object, params.get("parts") or [])
+    texts = (part.get("text") for part in parts if part.get("type") == "text")
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def prompt_attachments(params: JsonObject) -> list[JsonObject]:
+    return [part for part in params.get("parts") or [] if "blobRef" in as_object(part)]
+
+
+def cancel_target(params: JsonObject) -> Any:
+    return first(params, "targetMessageId", "target_message_id")
+
+
+def chat_cancel_target(row: Message) -> str | None:
+    target = row.get("reply_to") or as_object(row.get("content")).get("target_message_id")
+    return target if isinstance(target, str) else None
+
+
+def prompt_ids(found: Invocation) -> list[Any]:
+    """The ids by which a cancel may name this prompt."""
+    request_id = found.record.get("requestMessageId")
+    return [found.params.get("taskRequestMessageId"), found.reply_id, request_id]
+
+
+def run_of(found: Invocation) -> Run:
+    context = as_object(as_object(found.record.get("command")).get("context"))
+    return {
+        "operationId": found.operation_id,
+        "requestMessageId": str(found.record.get("requestMessageId") or ""),
+        "conversationId": str(found.conversation_id),
+        "historyGeneration": str(context.get("historyGeneration") or 0),
+        "runtimeRunId": str(first(found.params, "runtimeRunId", "taskId")),
+    }
+
+
+def refusal_code(error: ApiError) -> str:
+    """The operation's code for a refused runs/start."""
+    return {
+        "history_generation_mismatch": "HISTORY_GENERATION_MISMATCH",
+        "history_clear_in_progress": "CONVERSATION_CLEARING",
+        "conversation_clearing": "CONVERSATION_CLEARING",
+    }.get(str(error.code).lower(), "RUNTIME_EXECUTION_FAILED")
+
+
+def run_state(ending: Ending) -> str:
+    return "completed" if ending.state == "refused" else ending.state
+
+
+def boundary_body(found: Invocation, token: str | None) -> JsonObject:
+    return present(
+        operationId=found.operation_id,
+        requestMessageId=found.record.get("requestMessageId"),
+        requestHash=found.record.get("requestHash"),
+        boundaryToken=token,
+    )
+
+
+def started(now: float) -> JsonObject:
+    return {"claimedAt": format_time(now), "executionMode": "start"}
+
+
+def progress(phase: str, current: float | None, total: float | None) -> JsonObject:
+    return present(phase=phase, current=current, total=total)
+
+
+def success(result: Any) -> JsonObject:
+    return {"outcome": "succeeded", "result": result}
+
+
+def failure(operation_id: str, code: str, message: str) -> JsonObject:
+    outcome = {
+        "OPERATION_CANCELLED": "cancelled",
+        "COMMAND_EXPIRED": "expired",
+        "OUTCOME_UNKNOWN": "outcome_unknown",
+    }.get(code, "failed")
+    error = {"code": code, "message": message, "operationId": operation_id}
+    return {"outcome": outcome, "error": {**error, "effectState": outcome, "retryMode": "none"}}
+
+
+def prompt_response(operation_id: str, ending: Ending) -> JsonObject:
+    """The final response that goes with a reply's ending."""
+    if ending.state == "cancelled":
+        return failure(operation_id, "OPERATION_CANCELLED", "the prompt was cancelled")
+    if ending.state == "failed":
+        return failure(operation_id, "RUNTIME_EXECUTION_FAILED", "the reply failed")
+    return success({"stopReason": ending.stop_reason})
+
+
+def ending_for(response: JsonObject) -> Ending:
+    """The reply's ending that goes with a failed response."""
+    return {"cancelled": CANCELLED, "expired": TIMED_OUT}.get(response["outcome"], FAILED)
+
+
+def ending_of(row: Message) -> Ending | None:
+    state = row.get("state", "streaming")
+    return None if state == "streaming" else Ending(state, row.get("stop_reason", "end_turn"))
+
+
+def patch_refusal(error: ApiError) -> str | None:
+    """One of "mismatch", "clearing" and "ended", or None for any other refusal."""
+    if error.status == 409:
+        kinds = {"append_offset_mismatch": "mismatch", "history_clear_in_progress": "clearing"}
+        return {**kinds, "conflict": "ended"}.get(str(error.code).lower())
+    return "ended" if error.status == 410 else None
+
+
+def clear_proof_fits(proof: Any, run: Run | None, epoch: str) -> bool:
+    expected = {"runtimeEpoch": epoch}
+    if run and "activeRunRegistrationId" in run:
+        expected["activeRunRegistrationId"] = run["activeRunRegistrationId"]
+        expected["historyGeneration"] = run["historyGeneration"]
+    return all(str(as_object(proof).get(name)) == value for name, value in expected.items())
+
+
+def check_part(part: Any) -> None:
+    kind = as_object(part).get("type")
+    if not isinstance(kind, str) or kind not in _PART_FIELDS:
+        raise ConfigError(f"a part is a dict whose type is one of: {', '.join(_PART_FIELDS)}")
+    missing = _PART_FIELDS[kind].__required_keys__ - part.keys()
+    if missing:
+        raise ConfigError(f"a {kind} part needs {', '.join(sorted(missing))}")
