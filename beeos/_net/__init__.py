@@ -1,0 +1,1 @@
+"""The one HTTP path and the one WebSocket loop."""
