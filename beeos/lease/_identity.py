@@ -1,0 +1,82 @@
+"""The registration identity and its file, which the vendor's SDK reads and writes too."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import StateError
+from ..wire._json import as_object, counter, need
+from ..wire._time import format_time
+
+FILE_NAME = "runtime-registration-identity.json"
+_VERSION = 1
+
+
+class Identity(NamedTuple):
+    registrationId: str
+    handlerIdentity: str
+    journalStoreId: str
+    journalGeneration: str
+
+    def rolled(self, generation: int | None = None) -> Identity:
+        if generation is None:
+            generation = int(self.journalGeneration) + 1
+        return self._replace(registrationId=str(uuid.uuid4()), journalGeneration=str(generation))
+
+
+def fresh() -> Identity:
+    return Identity(str(uuid.uuid4()), str(uuid.uuid4()), str(uuid.uuid4()), "1")
+
+
+def derived(instance_id: str) -> Identity:
+    """An identity for a machine that saves nothing: its store id is the same at every start."""
+    handler, store = (
+        str(uuid.uuid5(uuid.NAMESPACE_URL, f"beeos:{name}:{instance_id}"))
+        for name in ("handler", "store")
+    )
+    return Identity(str(uuid.uuid4()), handler, store, "1")
+
+
+def load(folder: Path) -> Identity | None:
+    path = folder / FILE_NAME
+    try:
+        fields = as_object(json.loads(path.read_bytes()))
+        fields = {name: str(value).strip() for name, value in fields.items() if value is not None}
+        if fields.get("version", str(_VERSION)) != str(_VERSION):
+            raise StateError(f"it is of version {fields['version']}, and this release reads 1")
+        registration, handler, store = (need(fields, name, str) for name in Identity._fields[:3])
+        return Identity(registration, handler, store, counter(fields, "journalGeneration"))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except Exception as error:
+        cause = str(error).replace("the answer", "it")
+        raise StateError(
+            f"the identity file {path} cannot be used: {cause}. It was left untouched. Repair or "
+            "restore it: with a new one, Cloud refuses the instance until its owner resets it"
+        ) from None
+
+
+def save(folder: Path, identity: Identity) -> None:
+    """Replace the file in one step, on the disk before this returns."""
+    path, draft = folder / FILE_NAME, folder / f".{FILE_NAME}.new"
+    document = {"version": _VERSION, **identity._asdict(), "updatedAt": format_time(time.time())}
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(draft, "w", encoding="utf-8") as file:
+            file.write(json.dumps(document, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+        if os.name == "posix":
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    except OSError as error:
+        raise StateError(f"the identity file {path} cannot be written: {error.strerror}") from None
