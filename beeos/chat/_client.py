@@ -1,0 +1,236 @@
+"""The conversation calls. Any thread may make them."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping, cast
+
+from typing_extensions import Literal, get_args
+
+from .._net.caller import PERSISTENT, Caller, LeaseSource, Pinned, idempotency
+from .._net.transport import Transport
+from .._threads import Pool
+from ..errors import ConfigError, ProtocolError
+from ..wire import _answers
+from ..wire._json import as_object, decode, need, present
+from ..wire._lease import Lease
+from ..wire._redact import Secretive
+from ..wire._routes import ROUTES
+from ..wire._types import (
+    BoundaryAction,
+    Conversation,
+    HistoryPage,
+    JsonObject,
+    Message,
+    MessagePatch,
+    RealtimeToken,
+    Run,
+)
+from ._reply import Reply
+
+_MAX_SENDERS = 256
+
+
+class Client(Caller):
+    """`delivery_key` is needed only by `project_model` and `deliver_cron`."""
+
+    def __init__(
+        self, transport: Transport, leases: LeaseSource, *, delivery_key: str | None = None
+    ) -> None:
+        super().__init__(transport, leases)
+        self._delivery_key = delivery_key
+        self._senders = Pool("reply", _MAX_SENDERS)
+
+    def close(self) -> None:
+        """End the threads that sent replies. Left alone, they end after an idle minute."""
+        self._senders.join(5)
+
+    def send(
+        self,
+        conversation_id: str,
+        content: Any,
+        *,
+        type: str = "agent_reply",
+        reply_to: str | None = None,
+        id: str | None = None,
+    ) -> Message:
+        """Send a whole message. Sending the same `id` again makes no second one."""
+        body = {"type": type, "content": content, **present(reply_to=reply_to)}
+        return self._create(conversation_id, body, id)
+
+    def stream(
+        self,
+        conversation_id: str,
+        *,
+        type: str = "agent_reply",
+        reply_to: str | None = None,
+        id: str | None = None,
+    ) -> Reply:
+        """Open a new streaming message. For a prompt Cloud has opened one: see `reply`."""
+        body = {"type": type, "content": {}, **present(reply_to=reply_to), "state": "streaming"}
+        pinned = self._pinned()
+        row = pinned._create(conversation_id, body, id)
+        if row.get("idempotent"):
+            return pinned.reply(conversation_id, row["id"])
+        return Reply(pinned, conversation_id, row["id"], row)
+
+    def reply(self, conversation_id: str, message_id: str) -> Reply:
+        """Continue a message that is already open, after the text and parts that it holds."""
+        pinned = self._pinned()
+        return Reply(pinned, conversation_id, message_id, pinned._row(conversation_id, message_id))
+
+    def get(self, conversation_id: str, message_id: str) -> Message:
+        answer = self._call("runtimeConversationMessageGet", conversation_id, message_id)
+        return _answers.message(answer)
+
+    def patch(
+        self,
+        conversation_id: str,
+        message_id: str,
+        patch: MessagePatch,
+        *,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Send one patch. A `Reply` does this for you, with the offsets and the refusals."""
+        route, headers = ROUTES["runtimeConversationMessagePatch"], idempotency(idempotency_key)
+        self._request(route, conversation_id, message_id, body=patch, headers=headers)
+
+    def history(
+        self, conversation_id: str, *, cursor: str | None = None, limit: int | None = None
+    ) -> HistoryPage:
+        return self._page("runtimeConversationMessagesList", conversation_id, cursor, limit)
+
+    def messages(self, conversation_id: str, *, page_size: int | None = None) -> Iterator[Message]:
+        """The whole history, fetched a page at a time."""
+        cursor, seen = None, set()
+        while True:
+            page = self.history(conversation_id, cursor=cursor, limit=page_size)
+            yield from page["messages"]
+            if not page["has_more"]:
+                return
+            cursor = str(page.get("next_cursor", ""))
+            if not cursor or cursor in seen:
+                raise ProtocolError("the history has more pages but no new cursor")
+            seen.add(cursor)
+
+    def send_v2(
+        self,
+        conversation_id: str,
+        content: Any,
+        *,
+        type: str = "agent_reply",
+        reply_to: str | None = None,
+        sender: str | None = None,
+        id: str | None = None,
+    ) -> Message:
+        """`send`, on the general v2 route, which channels use."""
+        body = {"type": type, "content": content, **present(reply_to=reply_to, sender=sender)}
+        answer = self._call(
+            "conversationMessageSend", conversation_id, body=body, headers=idempotency(id)
+        )
+        return _answers.message(answer)
+
+    def history_v2(
+        self, conversation_id: str, *, cursor: str | None = None, limit: int | None = None
+    ) -> HistoryPage:
+        return self._page("conversationMessagesList", conversation_id, cursor, limit)
+
+    def sync(
+        self,
+        operation_id: str,
+        session_id: str,
+        *,
+        session_key: str | None = None,
+        title: str | None = None,
+    ) -> Conversation:
+        """Create or update the conversation of one of the harness's own sessions."""
+        body = present(
+            schemaVersion=1,
+            operationId=operation_id,
+            runtimeSessionId=session_id,
+            runtimeSessionKey=session_key,
+            title=title,
+        )
+        answer = self._call("runtimeConversationSync", body=body)
+        need(answer, "id", str)
+        return cast(Conversation, answer)
+
+    def start_run(self, run: Run) -> Run:
+        """Register a run, and return it as `finish_run` needs it."""
+        answer = self._report_run("runtimeConversationRunStart", run)
+        registration = need(answer, "activeRunRegistrationId", str)
+        generation = str(answer.get("historyGeneration", run["historyGeneration"]))
+        return {**run, "activeRunRegistrationId": registration, "historyGeneration": generation}
+
+    def finish_run(
+        self,
+        run: Run,
+        state: Literal["completed", "failed", "cancelled"],
+        *,
+        source: Literal["runtime", "recovery"] = "runtime",
+    ) -> None:
+        self._report_run("runtimeConversationRunFinish", run, terminalState=state, source=source)
+
+    def history_boundary(
+        self, conversation_id: str, action: BoundaryAction, body: Mapping[str, Any]
+    ) -> JsonObject:
+        """One step of clearing a conversation. The schema version and credential are added."""
+        if action not in get_args(BoundaryAction):
+            raise ConfigError(f"action must be one of: {', '.join(get_args(BoundaryAction))}")
+
+        def build(lease: Lease) -> JsonObject:
+            return {"schemaVersion": 1, **body, "runtimeLeaseCredential": lease.credential}
+
+        operation = "runtimeHistoryBoundary" + action.title().replace("_", "")
+        return Secretive(as_object(self._call(operation, conversation_id, build=build)))
+
+    def project_model(self, conversation_id: str, body: Any) -> Any:
+        """Tell Cloud which model a session uses. The body is your own JSON."""
+        return self._keyed("runtimeConversationMetadataModel", conversation_id, body)
+
+    def deliver_cron(self, conversation_id: str, body: Any) -> Any:
+        """Deliver a scheduled task's result. The body is your own JSON."""
+        return self._keyed("runtimeConversationCronDelivery", conversation_id, body)
+
+    def realtime_token(self) -> RealtimeToken:
+        answer = self._call("runtimeRealtimeTokenCreate", body={})
+        return _answers.realtime_token(answer, self._source().current().instance_id)
+
+    def _pinned(self) -> Client:
+        source = self._source()
+        return self._under(Pinned(source, source.current()), self._stop, PERSISTENT)
+
+    def _row(self, conversation_id: str, message_id: str) -> Message:
+        """A row whose parts can be sent back without a digit changing."""
+        route = ROUTES["runtimeConversationMessageGet"]
+        body = self._request(route, conversation_id, message_id).read()
+        return _answers.message(decode(body, exact=True))
+
+    def _create(self, conversation_id: str, body: JsonObject, id: str | None) -> Message:
+        answer = self._call(
+            "runtimeConversationMessageCreate", conversation_id, body=body, headers=idempotency(id)
+        )
+        return _answers.message(answer)
+
+    def _page(
+        self, operation: str, conversation_id: str, cursor: str | None, limit: int | None
+    ) -> HistoryPage:
+        query = {"cursor": cursor, "limit": limit}
+        return _answers.history_page(self._call(operation, conversation_id, query=query))
+
+    def _report_run(self, operation: str, run: Run, **fields: str) -> Any:
+        def build(lease: Lease) -> JsonObject:
+            authority = {
+                "leaseId": lease.lease_id,
+                "handlerIdentity": lease.handler_identity,
+                "runtimeEpoch": lease.runtime_epoch,
+                "runtimeLeaseCredential": lease.credential,
+            }
+            return {**run, **fields, "lease": authority}
+
+        return self._call(operation, run["conversationId"], build=build, headers=idempotency())
+
+    def _keyed(self, operation: str, conversation_id: str, body: Any) -> Any:
+        if not self._delivery_key:
+            raise ConfigError(f"{operation} needs a delivery key: set BEEOS_DELIVERY_KEY")
+        headers = {"X-Runtime-Delivery-Key": self._delivery_key}
+        return self._call(operation, conversation_id, body=body, headers=headers)

@@ -1,0 +1,108 @@
+"""The delivery and operation calls. Any thread may make them."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Iterable
+
+from .._net.caller import Caller, LeaseSource, granted
+from .._net.transport import Transport
+from ..errors import ApiError, BeeOSError, NetworkError, ProtocolError
+from ..wire import _answers
+from ..wire._json import as_object, decode_batch, need
+from ..wire._routes import ROUTES
+from ..wire._types import AppendReceipt, Delivery, OperationHistory, Renewal
+
+log = logging.getLogger("beeos.delivery")
+
+
+class Client(Caller):
+    def __init__(self, transport: Transport, leases: LeaseSource) -> None:
+        super().__init__(transport, leases)
+
+    def read(self, *, count: int = 32, block: float = 5.0) -> list[Delivery]:
+        """Claim up to `count` deliveries, waiting up to `block` seconds for the first."""
+        body = {"schemaVersion": 1, "maxCount": count, "blockMs": round(block * 1000)}
+        response = self._request(ROUTES["runtimeDeliveriesRead"], body=body, timeout=block + 10)
+        answer = decode_batch(response.read())
+        if need(answer, "status", str) != "deliveries":
+            raise ProtocolError("runtimeDeliveriesRead: the status is not 'deliveries'")
+        deliveries = []
+        for item in need(answer, "deliveries", list) if answer.get("deliveries") else ():
+            try:
+                deliveries.append(_answers.delivery(item))
+            except ProtocolError:
+                log.error("skipping a delivery that has no deliveryId")
+        return deliveries
+
+    def renew(self, delivery_ids: Iterable[str]) -> Renewal:
+        """Keep deliveries from coming back. Those in `notPending` are no longer ours."""
+        answer = self._with_ids("runtimeDeliveriesRenew", _listed(delivery_ids), "renewed")
+        return {"renewed": _ids(answer, "renewed"), "notPending": _ids(answer, "notPending")}
+
+    def ack(self, delivery_ids: Iterable[str]) -> None:
+        ids = _listed(delivery_ids)
+        answer = self._with_ids("runtimeDeliveriesAck", ids, "acknowledged")
+        if set(_ids(answer, "deliveryIds")) != set(ids):
+            raise ProtocolError("runtimeDeliveriesAck: Cloud acknowledged another set of ids")
+
+    def history(self, operation_id: str) -> OperationHistory:
+        try:
+            snapshot = self._call("runtimeOperationHistoryGet", operation_id)
+        except ApiError as error:
+            if error.status not in (404, 410):
+                raise
+            return {"status": "not_found" if error.status == 404 else "expired"}
+        return {"status": "found", "snapshot": snapshot}
+
+    def append(
+        self, operation_id: str, type: str, payload: Any, *, grant: str | None = None
+    ) -> AppendReceipt:
+        """Append once. If the answer is lost, the history decides what is known."""
+        body = {"schemaVersion": 1, "type": type, "payload": payload}
+        try:
+            answer = self._call(
+                "runtimeOperationMessageAppend", operation_id, body=body, headers=granted(grant)
+            )
+            if need(answer, "status", str) != "persisted":
+                raise ProtocolError("runtimeOperationMessageAppend: the status is not 'persisted'")
+        except BeeOSError as error:
+            if not _answer_lost(error):
+                raise
+            return self._reconcile(operation_id)
+        reused = answer.get("disposition") == "reused"
+        return {"outcome": "duplicate" if reused else "created", "message": answer.get("message")}
+
+    def _reconcile(self, operation_id: str) -> AppendReceipt:
+        try:
+            snapshot = self.history(operation_id).get("snapshot")
+        except BeeOSError:
+            return {"outcome": "outcome_unknown"}
+        finished = _answers.is_finished(snapshot)
+        return {"outcome": "reconciled" if finished else "outcome_unknown", "history": snapshot}
+
+    def _with_ids(self, operation: str, ids: list[str], status: str) -> Any:
+        # Short, because one thread does both: a silent ack must not cost a renewal.
+        timeout = min(self._transport._timeout, 10)
+        answer = self._call(
+            operation, body={"schemaVersion": 1, "deliveryIds": ids}, timeout=timeout
+        )
+        if need(answer, "status", str) != status:
+            raise ProtocolError(f"{operation}: the status is not {status!r}")
+        return answer
+
+
+def _listed(ids: Iterable[str]) -> list[str]:
+    return [ids] if isinstance(ids, str) else list(ids)
+
+
+def _ids(answer: Any, name: str) -> list[str]:
+    ids = as_object(answer).get(name)
+    return [item for item in ids if isinstance(item, str)] if isinstance(ids, list) else []
+
+
+def _answer_lost(error: BeeOSError) -> bool:
+    if isinstance(error, NetworkError):
+        return error.transient
+    garbled = isinstance(error, ProtocolError)
+    return garbled or error.status in (502, 503, 504) or error.code == "OUTCOME_UNKNOWN"

@@ -1,0 +1,274 @@
+"""Holding a bounded number of deliveries: one thread reads, another renews and acknowledges.
+
+Each delivery becomes a ticket, bound to the lease that it was read under.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from typing import Callable
+
+from .. import backoff, lease
+from .._net.caller import ONCE, Pinned
+from .._net.clock import steady
+from .._threads import call_each, join, spawn
+from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost
+from ..wire._types import Delivery
+from ._client import Client
+
+log = logging.getLogger("beeos.delivery")
+
+_GATHER = 0.05  # seconds that an ack, or a read into a backlog, waits for company
+_MAX_UNACKED = 512
+_REPEAT_AFTER = 30.0  # seconds before the same failure is logged again
+_RETRY = backoff.BackoffPolicy(float("inf"), 100, 15_000, 2)
+
+
+class Ticket(Pinned):
+    """One delivery in our hands, until `ack`, `release` or its loss."""
+
+    def __init__(self, intake: Intake, delivery: Delivery, held: lease.Lease) -> None:
+        super().__init__(intake._leases, held)
+        self._intake = intake
+        self.delivery = delivery
+        self.id = delivery["deliveryId"]
+        self.lost = threading.Event()
+        self.on_lost: Callable[[], object] = lambda: None
+
+    def current(self) -> lease.Lease:
+        if self.lost.is_set():
+            raise LeaseLost("this delivery is no longer ours")
+        return super().current()
+
+    def ack(self) -> None:
+        self._intake._finish(self, acknowledge=True)
+
+    def release(self) -> None:
+        """Stop renewing it, so that Cloud delivers it again."""
+        self._intake._finish(self, acknowledge=False)
+
+
+class Intake:
+    """`receive` runs on the reader and must not block. One intake is started once."""
+
+    def __init__(
+        self,
+        client: Client,
+        leases: lease.Client,
+        receive: Callable[[Ticket], object],
+        *,
+        capacity: int,
+        read_count: int = 32,
+        block: float = 5.0,
+        idle_delay: float = 0.5,
+        renew_interval: float = 20.0,
+        on_error: Callable[[Exception], object] = lambda error: None,
+    ) -> None:
+        if min(capacity, read_count) < 1 or renew_interval <= 0 or min(block, idle_delay) < 0:
+            raise ConfigError("counts and the renew interval must be positive, times not negative")
+        self._client, self._leases, self._receive = client, leases, receive
+        self._capacity, self._read_count, self._block = capacity, read_count, block
+        self._idle_delay, self._renew_interval, self._on_error = (
+            idle_delay,
+            renew_interval,
+            on_error,
+        )
+        self.paused, self._closed = threading.Event(), threading.Event()
+        self._said: dict[str, tuple[str, float]] = {}
+        lock = threading.Lock()  # guards all below
+        self._for_reader = threading.Condition(lock)
+        self._for_keeper = threading.Condition(lock)
+        self._working: dict[str, Ticket] = {}
+        self._unacked: dict[str, Ticket] = {}
+        self._wanted = 1  # the room that the reader waits for
+        self._renew_at = self._ack_at = 0.0
+        self._closing = False
+        self._reader: threading.Thread | None = None
+        self._keeper: threading.Thread | None = None
+
+    @property
+    def held(self) -> int:
+        return len(self._working)
+
+    def start(self) -> None:
+        self._leases._watchers.append(self._on_lease)
+        self._keeper = spawn("keeper", self._keep)
+        self._reader = spawn("reader", self._read)
+
+    def pause(self) -> None:
+        """Read no more, an open long poll included. What is held is still renewed."""
+        self._client._transport._interrupt(self.paused)
+        with self._for_reader:
+            self._for_reader.notify()
+        join(self._reader, 5)
+
+    def close(self) -> None:
+        """Send the last acknowledgements, and let go of the rest."""
+        with self._for_keeper:
+            self._closing = True
+            self._for_keeper.notify()
+        join(self._keeper, 3)
+        self._client._transport._interrupt(self._closed)
+        join(self._keeper, 1)
+        if self._on_lease in self._leases._watchers:
+            self._leases._watchers.remove(self._on_lease)
+        self._lose(lambda ticket: True)
+
+    def _room(self) -> int:
+        return 0 if len(self._unacked) >= _MAX_UNACKED else self._capacity - len(self._working)
+
+    def _read(self) -> None:
+        delays, backlog = _RETRY.delays(), False
+        while True:
+            held, count = self._wait_for_room(backlog)
+            if self.paused.is_set():
+                return
+            if held is None:
+                continue
+            began = steady()
+            try:
+                client = self._client._under(Pinned(self._leases, held), self.paused, ONCE)
+                deliveries = client.read(count=count, block=self._block)
+            except BeeOSError as error:
+                self._report("reading deliveries", error)
+                self._rest(max(next(delays), error.retry_after or 0), held)
+                continue
+            delays, backlog = _RETRY.delays(), len(deliveries) >= count
+            self._admit(deliveries, held)
+            if not deliveries and steady() - began < max(self._block / 2, 0.05):
+                self._rest(self._idle_delay, held)  # Cloud did not hold the poll
+
+    def _wait_for_room(self, backlog: bool) -> tuple[lease.Lease | None, int]:
+        if self._leases._valid() is None:
+            self._leases._doubt()
+        with self._for_reader:
+            if backlog:  # one read for many deliveries costs less than one for each
+                self._wanted = min(self._read_count, self._capacity // 2)
+                self._for_reader.wait_for(self._can_read, _GATHER)
+            self._wanted = 1
+            self._for_reader.wait_for(self._can_read)
+            return self._leases._valid(), min(self._read_count, self._room())
+
+    def _can_read(self) -> object:
+        return self.paused.is_set() or (self._room() >= self._wanted and self._leases._valid())
+
+    def _rest(self, seconds: float, held: lease.Lease) -> None:
+        with self._for_reader:
+            self._for_reader.wait_for(
+                lambda: self.paused.is_set() or self._leases._valid() != held, seconds
+            )
+
+    def _admit(self, deliveries: list[Delivery], held: lease.Lease) -> None:
+        tickets = []
+        with self._for_keeper:
+            if self._leases._valid() != held:
+                return
+            if deliveries and not (self._working or self._unacked):
+                self._renew_at = steady() + self._renew_interval
+                self._for_keeper.notify()
+            for delivery in deliveries:
+                ticket = Ticket(self, delivery, held)
+                if ticket.id not in self._working and ticket.id not in self._unacked:
+                    self._working[ticket.id] = ticket
+                    tickets.append(ticket)
+        for ticket in tickets:
+            try:
+                self._receive(ticket)
+            except Exception:
+                log.exception("delivery %s is left for later", ticket.id)
+                ticket.release()
+
+    def _finish(self, ticket: Ticket, *, acknowledge: bool) -> None:
+        with self._for_keeper:
+            if self._working.get(ticket.id) is not ticket:
+                return
+            del self._working[ticket.id]
+            if acknowledge:
+                self._unacked[ticket.id] = ticket
+                if len(self._unacked) == 1:
+                    self._ack_at = steady() + _GATHER
+                    self._for_keeper.notify()
+            if self._room() >= self._wanted:
+                self._for_reader.notify()
+
+    def _keep(self) -> None:
+        delays = _RETRY.delays()
+        while True:
+            with self._for_keeper:
+                while not self._closing:
+                    due = min(self._renew_at, self._ack_at) if self._unacked else self._renew_at
+                    if not (self._working or self._unacked):
+                        self._for_keeper.wait()
+                    elif due > steady():
+                        self._for_keeper.wait(due - steady())
+                    else:
+                        break
+                if self._closed.is_set() or (self._closing and not self._unacked):
+                    return
+                renewing = not self._closing and self._renew_at <= steady()
+                tickets = [*self._unacked.values(), *(self._working.values() if renewing else ())]
+            if not tickets:
+                continue
+            try:
+                (self._renew if renewing else self._ack)(tickets)
+                delays = _RETRY.delays()
+            except BeeOSError as error:
+                self._report("renewing" if renewing else "acknowledging", error)
+                delay = max(next(delays), error.retry_after or 0)
+                if renewing:
+                    self._renew_at = steady() + min(delay, self._renew_interval / 2)
+                elif error.transient or error.status == 401:
+                    self._ack_at = steady() + delay
+                    if self._closing:
+                        self._closed.wait(delay)
+                else:
+                    self._forget(tickets)
+
+    def _renew(self, tickets: list[Ticket]) -> None:
+        began = steady()
+        gone = set(self._bound(tickets).renew(ticket.id for ticket in tickets)["notPending"])
+        self._renew_at = began + self._renew_interval
+        if gone:
+            self._lose(lambda ticket: ticket.id in gone and ticket in tickets)
+
+    def _ack(self, tickets: list[Ticket]) -> None:
+        self._bound(tickets).ack(ticket.id for ticket in tickets)
+        self._forget(tickets)
+
+    def _bound(self, tickets: list[Ticket]) -> Client:
+        return self._client._under(Pinned(self._leases, tickets[0].lease), self._closed, ONCE)
+
+    def _forget(self, tickets: list[Ticket]) -> None:
+        with self._for_reader:
+            for ticket in tickets:
+                if self._unacked.get(ticket.id) is ticket:
+                    del self._unacked[ticket.id]
+            self._ack_at = steady() + _GATHER
+            self._for_reader.notify()
+
+    def _on_lease(self) -> None:
+        held = self._leases._valid()
+        self._lose(lambda ticket: ticket.lease != held)
+
+    def _lose(self, affected: Callable[[Ticket], bool]) -> None:
+        with self._for_reader:
+            lost = [ticket for ticket in self._working.values() if affected(ticket)]
+            for ticket in lost:
+                del self._working[ticket.id]
+            self._unacked = {key: t for key, t in self._unacked.items() if not affected(t)}
+            self._for_reader.notify()
+        for ticket in lost:  # all are fenced first, so that none starts in a freed worker
+            self._client._transport._interrupt(ticket.lost)
+        call_each([ticket.on_lost for ticket in lost])
+
+    def _report(self, doing: str, error: BeeOSError) -> None:
+        if error.status in (401, 403, 409):
+            self._leases._doubt()
+        if not isinstance(error, (Cancelled, LeaseLost)):
+            said, now = f"{doing} failed: {error}", steady()
+            before, when = self._said.get(doing, ("", 0.0))
+            if said != before or now - when > _REPEAT_AFTER:
+                self._said[doing] = said, now
+                log.warning("%s", said)
+            self._on_error(error)
