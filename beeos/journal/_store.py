@@ -1,0 +1,199 @@
+"""The journal's one table. Any thread may call; each write is one transaction.
+
+An operation is `received` (tried, but its handler has not started), `began`, `finished` (its
+verdict is known here), and then `settled` (Cloud has it), `refused` (Cloud will not take it)
+or `abandoned` (given up).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import StateError
+from ..wire._json import decode_batch, encode, utf8
+from ._folder import claim
+
+FILE_NAME = "journal.sqlite3"
+VERSION = 1
+
+_KEEP_ON_DISK, _KEEP_IN_MEMORY = 100_000, 10_000
+_PRUNE_EVERY = 256
+_COLUMNS = "id, method, state, tries, run, verdict, note"
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE operations (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    method TEXT NOT NULL,
+    state TEXT NOT NULL,
+    tries INTEGER NOT NULL DEFAULT 0,
+    run BLOB,
+    verdict BLOB,
+    note TEXT
+);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_INSERT = "INSERT OR IGNORE INTO operations (id, method, state, run, verdict) VALUES (?,?,?,?,?)"
+
+
+class Entry(NamedTuple):
+    operation_id: str
+    method: str
+    state: str
+    tries: int
+    run: Any  # a prompt's registration with Cloud
+    verdict: Any  # the final response and the reply, until Cloud has them
+    note: str | None  # why it was refused or given up
+
+
+class Journal:
+    """With no folder it lives in memory."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._where = str(folder / FILE_NAME) if folder else ":memory:"
+        self._keep = _KEEP_ON_DISK if folder else _KEEP_IN_MEMORY
+        self._lock = threading.Lock()  # guards the connection
+        with contextlib.ExitStack() as opened:
+            if folder:
+                opened.callback(claim(folder).close)
+            try:
+                self._db = _connect(self._where)
+                opened.callback(self._db.close)
+                if _version(self._db, self._where) == 0:
+                    self._db.executescript(_SCHEMA)
+                self._db.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                    "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 4194304;"
+                    f"PRAGMA user_version = {VERSION};"  # a write, to find a read-only disk now
+                )
+            except (OSError, sqlite3.Error) as error:
+                raise _broken(self._where, error) from None
+            self._opened = opened.pop_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._opened.close()
+
+    def find(self, operation_id: str) -> Entry | None:
+        with self:
+            return self._find(operation_id)
+
+    def begin(self, operation_id: str, method: str, run: Any, *, again: bool) -> bool:
+        """Record, on the disk itself, that a handler starts. False if it may not."""
+        saved = run and encode(run)
+        with self:
+            self._db.execute("PRAGMA synchronous = FULL")
+            try:
+                return self._insert(operation_id, method, "began", saved, None) or self._update(
+                    "state = 'began', run = ?, tries = tries + (state = 'began')",
+                    (saved,),
+                    operation_id,
+                    "state IN ('received', 'began')" if again else "state = 'received'",
+                )
+            finally:
+                self._db.execute("PRAGMA synchronous = NORMAL")
+
+    def finish(self, operation_id: str, method: str, run: Any, verdict: Any) -> Any:
+        """Record a verdict before Cloud hears of it. The first one stands, and is returned."""
+        saved, data = run and encode(run), encode(verdict)
+        with self:
+            stored = self._update(
+                "state = 'finished', run = coalesce(?, run), verdict = ?",
+                (saved, data),
+                operation_id,
+                "verdict IS NULL AND state != 'settled'",
+            ) or self._insert(operation_id, method, "finished", saved, data)
+            earlier = None if stored else self._find(operation_id)
+        return (earlier and earlier.verdict) or verdict
+
+    def settle(self, operation_id: str) -> None:
+        """Cloud has the verdict, so only the fact is kept."""
+        with self:
+            self._update("state = 'settled', run = NULL, verdict = NULL", (), operation_id)
+
+    def count_try(self, operation_id: str, method: str) -> None:
+        with self:
+            self._insert(operation_id, method, "received", None, None)
+            self._update("tries = tries + 1", (), operation_id)
+
+    def set_aside(self, operation_id: str, method: str, state: str, note: str) -> None:
+        operation_id, note = utf8(operation_id).decode(), utf8(note[:8_192]).decode()
+        with self:
+            self._insert(operation_id, method, state, None, None)
+            self._update("state = ?, note = ?", (state, note), operation_id)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self._lock.release()
+        if isinstance(error, sqlite3.Error):
+            raise _broken(self._where, error) from None
+
+    def _find(self, operation_id: str) -> Entry | None:
+        query = f"SELECT {_COLUMNS} FROM operations WHERE id = ?"
+        rows = self._db.execute(query, (operation_id,)).fetchall()
+        return _entry(rows[0]) if rows else None
+
+    def _update(self, change: str, values: tuple[Any, ...], id: str, only_if: str = "1") -> bool:
+        query = f"UPDATE operations SET {change} WHERE id = ? AND {only_if}"
+        return self._db.execute(query, (*values, id)).rowcount > 0
+
+    def _insert(self, *values: Any) -> bool:
+        cursor = self._db.execute(_INSERT, values)
+        inserted, seq = cursor.rowcount > 0, cursor.lastrowid or 0
+        if inserted and seq % _PRUNE_EVERY == 0 and seq > self._keep:
+            # Behind the newest entries, only a bounded number of unsettled ones stay.
+            self._db.execute(
+                "DELETE FROM operations WHERE seq <= :old AND seq NOT IN ("
+                "SELECT seq FROM operations WHERE seq <= :old AND state != 'settled' "
+                "ORDER BY seq DESC LIMIT :spared)",
+                {"old": seq - self._keep, "spared": self._keep // 10},
+            )
+        return inserted
+
+
+def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
+    """The operations that are running, cut short, refused or given up.
+
+    Another process may call this beside a live harness.
+    """
+    where = os.path.join(state_dir, FILE_NAME)
+    if not os.path.exists(where):
+        return []
+    try:
+        with contextlib.closing(_connect(where)) as db:
+            query = f"SELECT {_COLUMNS} FROM operations WHERE state != 'settled' ORDER BY seq"
+            return [_entry(row) for row in db.execute(query)] if _version(db, where) else []
+    except (OSError, sqlite3.Error) as error:
+        raise _broken(where, error) from None
+
+
+def _connect(where: str) -> sqlite3.Connection:
+    return sqlite3.connect(where, isolation_level=None, check_same_thread=False)
+
+
+def _version(db: sqlite3.Connection, where: str) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > VERSION:
+        raise StateError(
+            f"the journal {where} is of version {version}, and this release reads {VERSION}. "
+            "It was left untouched; upgrade beeos"
+        )
+    return version
+
+
+def _entry(row: tuple[Any, ...]) -> Entry:
+    operation_id, method, state, tries, run, verdict, note = row
+    run, verdict = (data and decode_batch(data, exact=True) for data in (run, verdict))
+    return Entry(operation_id, method, state, tries, run, verdict, note)
+
+
+def _broken(where: str, error: Exception) -> StateError:
+    return StateError(f"the journal {where} cannot be used: {error}. Check the disk and its rights")
