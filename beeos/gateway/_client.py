@@ -1,0 +1,111 @@
+"""The gateway's groups of calls, and the two raw calls. Any thread may make them."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from typing_extensions import Literal
+
+from .. import backoff
+from .._net.caller import ONCE, Caller, LeaseSource, granted
+from .._net.response import Response
+from .._net.transport import OnRetry, Transport
+from ..wire._routes import raw_route
+from . import _groups
+from ._files import Files, OperationFiles
+
+
+class Client(Caller):
+    """Only operation files and `lease_request` need `leases`."""
+
+    def __init__(self, transport: Transport, leases: LeaseSource | None = None) -> None:
+        super().__init__(transport, leases)
+
+    @property
+    def files(self) -> Files:
+        return Files(self)
+
+    @property
+    def agents(self) -> _groups.Agents:
+        return _groups.Agents(self)
+
+    @property
+    def a2a(self) -> _groups.A2a:
+        return _groups.A2a(self)
+
+    @property
+    def channels(self) -> _groups.Channels:
+        return _groups.Channels(self)
+
+    @property
+    def events(self) -> _groups.Events:
+        return _groups.Events(self)
+
+    @property
+    def bridge(self) -> _groups.Bridge:
+        return _groups.Bridge(self)
+
+    @property
+    def tokens(self) -> _groups.Tokens:
+        return _groups.Tokens(self)
+
+    @property
+    def connectors(self) -> _groups.Connectors:
+        return _groups.Connectors(self)
+
+    @property
+    def automations(self) -> _groups.Automations:
+        return _groups.Automations(self)
+
+    def operation(self, operation_id: str, *, grant: str | None = None) -> OperationFiles:
+        """One operation's files and runtime resources. A handler has this as `call.files`."""
+        return OperationFiles(self, operation_id, grant)
+
+    def signed_request(
+        self,
+        method: str,
+        path: str,
+        *,
+        body: Any = None,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        idempotent: bool = False,
+        retry: backoff.BackoffPolicy | Literal[False] | None = None,
+        on_retry: OnRetry | None = None,
+        timeout: float | None = None,
+    ) -> Response:
+        """Call a signed route that has no method here. `body` is JSON, or bytes sent as they are.
+
+        A GET, an `idempotent` call or one with an Idempotency-Key is retried, unless `retry=False`.
+        """
+        return self._request(
+            raw_route(method, path, "gateway", "signed", idempotent),
+            body=body,
+            query=query,
+            headers=headers,
+            retry=ONCE if retry is False else retry,
+            on_retry=on_retry,
+            timeout=timeout,
+        )
+
+    def lease_request(
+        self,
+        method: str,
+        path: str,
+        *,
+        service: Literal["message", "gateway"] = "message",
+        grant: str | None = None,
+        body: Any = None,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        idempotent: bool = False,
+        retry: backoff.BackoffPolicy | Literal[False] | None = None,
+        on_retry: OnRetry | None = None,
+        timeout: float | None = None,
+    ) -> Response:
+        """As `signed_request`, with the lease's credential, to either service."""
+        route = raw_route(method, path, service, "lease", idempotent)
+        policy = ONCE if retry is False else retry
+        options = {"retry": policy, "on_retry": on_retry, "timeout": timeout, "query": query}
+        sent = {**(headers or {}), **granted(grant)}
+        return self._request(route, body=body, headers=sent, **options)  # type: ignore[arg-type]

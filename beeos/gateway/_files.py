@@ -1,0 +1,138 @@
+"""The agent's files, and one operation's files and resources."""
+
+from __future__ import annotations
+
+import mimetypes
+import os
+from typing import Any, Mapping, Sequence, cast
+
+from typing_extensions import Literal
+
+from .._net.caller import Caller, granted
+from .._net.response import Response
+from ..errors import ConfigError
+from ..wire._json import as_object, need
+from ..wire._redact import Secretive
+from ..wire._routes import ROUTES, split_url
+from ..wire._types import FileRef, Presign, ResolvedFile, UploadedFile
+from ._groups import Group
+from ._transfer import TIMEOUT, Place, Progress, download, opened, upload
+
+
+class Files(Group):
+    """`progress(done, total)` hears of the bytes moved. `timeout` covers a whole transfer."""
+
+    def list(self) -> Sequence[FileRef]:
+        answer = self._call("agentFilesList")
+        return need(answer, "files", list) if as_object(answer).get("files") else []
+
+    def resolve(self, file_id: str) -> ResolvedFile:
+        """Takes a file id or its beeos-file:// URI."""
+        answer = self._call("agentFileResolve", file_id.replace("beeos-file://", "", 1))
+        return cast(ResolvedFile, Secretive(as_object(answer)))
+
+    def presign(self, file_name: str, mime_type: str) -> Presign:
+        answer = self._call("agentFilePresign", body={"fileName": file_name, "mimeType": mime_type})
+        need(answer, "fileId", str)
+        need(answer, "uploadUrl", str)
+        return cast(Presign, Secretive(answer))
+
+    def confirm(self, file_id: str) -> Any:
+        return self._call("agentFileConfirm", body={"fileId": file_id})
+
+    def upload(
+        self,
+        source: Place,
+        *,
+        file_name: str | None = None,
+        mime_type: str | None = None,
+        progress: Progress | None = None,
+        timeout: float = TIMEOUT,
+    ) -> UploadedFile:
+        """Presign, send and confirm a path or a binary file object."""
+        with opened(source) as file:
+            path = source if isinstance(source, (str, os.PathLike)) else getattr(source, "name", 0)
+            if not file_name and isinstance(path, int):
+                raise ConfigError("a file object without a name needs file_name=")
+            name = file_name or os.path.basename(os.fsdecode(cast(str, path)))
+            kind = mime_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
+            place = self.presign(name, kind)
+            upload(
+                self._caller, place["uploadUrl"], file, {"Content-Type": kind}, progress, timeout
+            )
+        file_id = place["fileId"]
+        self.confirm(file_id)
+        uri = f"beeos-file://{file_id}"
+        return {"fileId": file_id, "uri": uri, "fileName": name, "mimeType": kind}
+
+    def download(
+        self,
+        file_id: str,
+        destination: Place,
+        *,
+        progress: Progress | None = None,
+        timeout: float = TIMEOUT,
+    ) -> int:
+        """Fetch a file, and return its size. A path gets the whole file or is left as it was."""
+        url = need(self.resolve(file_id), "downloadUrl", str)
+        return download(self._caller, url, destination, progress, timeout)
+
+
+class OperationFiles(Group):
+    """The bodies and answers are unpublished, so they are your own JSON."""
+
+    def __init__(self, caller: Caller, operation_id: str, grant: str | None) -> None:
+        super().__init__(caller)
+        self._id, self._grant = operation_id, grant
+
+    def resolve_input(self, body: Any) -> Any:
+        return self._granted("runtimeInputFilesResolve", body)
+
+    def presign_output(self, body: Any) -> Any:
+        return self._granted("runtimeOutputFilePresign", body)
+
+    def confirm_output(self, body: Any) -> Any:
+        return self._granted("runtimeOutputFileConfirm", body)
+
+    def download_input(
+        self,
+        url: str,
+        destination: Place,
+        *,
+        progress: Progress | None = None,
+        timeout: float = TIMEOUT,
+    ) -> int:
+        """Fetch a URL that `resolve_input` gave."""
+        return download(self._caller, url, destination, progress, timeout)
+
+    def upload_output(
+        self,
+        url: str,
+        source: Place,
+        *,
+        allowed_origin: str,
+        headers: Mapping[str, str] | None = None,
+        progress: Progress | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        """Send to a URL that `presign_output` gave, if it is https and at `allowed_origin`."""
+        origin = split_url(url)[0]
+        if not origin.startswith("https://") or origin != split_url(allowed_origin)[0]:
+            raise ConfigError(
+                f"an output goes only over https to {allowed_origin}, not to {origin}"
+            )
+        with opened(source) as file:
+            upload(self._caller, url, file, dict(headers or {}), progress, timeout)
+
+    def redeem(
+        self, kind: Literal["skill", "mcp"], ref: str, body: Any, *, timeout: float = 120.0
+    ) -> Response:
+        """Redeem a resource, once. The answer is JSON (`.json()`) or bytes (`.read()`)."""
+        if kind not in ("skill", "mcp"):
+            raise ConfigError("kind must be 'skill' or 'mcp'")
+        route = ROUTES["runtimeResourceRedeem"]
+        return self._caller._request(route, self._id, kind, ref, body=body, timeout=timeout)
+
+    def _granted(self, operation: str, body: Any) -> Any:
+        answer = self._call(operation, self._id, body=body, headers=granted(self._grant))
+        return Secretive(answer) if isinstance(answer, dict) else answer

@@ -1,0 +1,142 @@
+"""The gateway's JSON calls. Where the contract gives no shape, JSON passes through."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any, Iterable, Mapping, cast
+
+from .._net.caller import Caller, idempotency
+from .._net.response import Response
+from ..errors import ApiError, BeeOSError
+from ..wire import _answers
+from ..wire._json import as_object, decode, need, present
+from ..wire._redact import Secretive
+from ..wire._routes import ROUTES
+from ..wire._types import BridgeConfig, CanvasToken, JsonObject, RpcResult
+
+
+class Group:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._call = caller._call
+
+
+class Agents(Group):
+    def get(self, agent_id: str) -> Any:
+        return self._call("agentGet", agent_id)
+
+    def update(self, agent_id: str, patch: Mapping[str, Any], *, version: int | str) -> Any:
+        """Change an agent, if it is still at `version`."""
+        headers = {"If-Match": '"' + str(version).strip('"') + '"'}
+        return self._call("agentUpdate", agent_id, body=patch, headers=headers)
+
+    def sync(self, body: Mapping[str, Any]) -> Any:
+        """Declare all of the instance's agents. Those left out are deactivated."""
+        return self._call("agentSync", body=body)
+
+    def report_template_origin(self, agent_id: str, template_id: str) -> None:
+        self._call("agentTemplateOriginReport", agent_id, body={"templateId": template_id})
+
+
+class A2a(Group):
+    def discover(self, query: str | None = None, *, limit: int = 50) -> Any:
+        return self._call("a2aDiscover", query={"limit": limit, "query": query})
+
+    def rpc(
+        self,
+        agent_id: str,
+        method: str,
+        params: Any,
+        *,
+        id: str | None = None,
+        timeout: float | None = None,
+    ) -> RpcResult:
+        """Call another agent. An HTTP or JSON-RPC error is returned, with `ok` false."""
+        body = {"jsonrpc": "2.0", "id": id or str(uuid.uuid4()), "method": method, "params": params}
+        try:
+            answer = self._caller._request(
+                ROUTES["a2aJsonRpc"], agent_id, body=body, timeout=timeout
+            )
+            status, text = answer.status, answer.read().decode(errors="replace")
+        except ApiError as error:
+            status, text = error.status or 0, error.body
+        try:
+            rpc = as_object(decode(text))
+        except BeeOSError:
+            rpc = {}
+        ok = status < 300 and bool(rpc) and rpc.get("error") is None
+        return {"ok": ok, "status": status, "body": text, "rpc": rpc}
+
+    def get_task(self, task_id: str) -> Any:
+        return self._call("a2aTaskGet", task_id)
+
+    def complete_task(self, task_id: str, *, result: Any = "", error: str = "") -> None:
+        self._call("a2aTaskComplete", task_id, body={"result": result, "error": error})
+
+
+class Channels(Group):
+    def create(self, participants: Iterable[str], metadata: Mapping[str, str] | None = None) -> str:
+        """Open a channel, and return its id."""
+        body = {"participants": list(participants), "metadata": dict(metadata or {})}
+        return need(self._call("channelCreate", body=body), "id", str)
+
+
+class Events(Group):
+    def publish(self, type: str, data: Any) -> None:
+        self._call("agentEventPublish", body={"type": type, "data": data})
+
+
+class Bridge(Group):
+    def config(self, region: str | None = None) -> BridgeConfig:
+        answer = self._call("bridgeConfigGet", query={"region": region})
+        url = need(answer, "url", str)
+        return cast(BridgeConfig, present(url=url, region=answer.get("region")))
+
+
+class Tokens(Group):
+    def canvas(self) -> CanvasToken:
+        return _answers.canvas_token(self._call("canvasTokenCreate", body={}))
+
+    def messaging(self, body: Mapping[str, Any] | None = None) -> JsonObject:
+        return Secretive(as_object(self._call("messagingTokenCreate", body=body or {})))
+
+
+class Connectors(Group):
+    def call(self, rpc: Mapping[str, Any], *, timeout: float = 60.0) -> Any:
+        """One MCP JSON-RPC call that is answered in JSON. It is never repeated."""
+        return self._call("agentConnectorMcp", body=rpc, timeout=timeout)
+
+    def stream(
+        self, rpc: Any, *, headers: Mapping[str, str] | None = None, timeout: float = 600.0
+    ) -> Response:
+        """The same call with its answer unread. Use it in `with`; `timeout` covers all of it."""
+        route = ROUTES["agentConnectorMcp"]
+        return self._caller._request(route, body=rpc, headers=headers, timeout=timeout, stream=True)
+
+
+class Automations(Group):
+    """Answers come as Cloud sent them, often inside `data`."""
+
+    def list(self, query: Mapping[str, Any] | None = None) -> Any:
+        return self._call("automationList", query=query)
+
+    def create(self, body: Mapping[str, Any]) -> Any:
+        return self._call("automationCreate", body=body)
+
+    def create_webhook(self, body: Mapping[str, Any]) -> Any:
+        return self._call("automationWebhookCreate", body=body)
+
+    def get(self, automation_id: str) -> Any:
+        return self._call("automationGet", automation_id)
+
+    def list_runs(self, automation_id: str, query: Mapping[str, Any] | None = None) -> Any:
+        return self._call("automationRunsList", automation_id, query=query)
+
+    def create_run(
+        self, automation_id: str, body: Mapping[str, Any], *, idempotency_key: str | None = None
+    ) -> Any:
+        headers = idempotency(idempotency_key)
+        return self._call("automationRunCreate", automation_id, body=body, headers=headers)
+
+    def get_run(self, automation_id: str, run_id: str) -> Any:
+        return self._call("automationRunGet", automation_id, run_id)

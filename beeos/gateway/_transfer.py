@@ -1,0 +1,163 @@
+"""Streaming to and from presigned URLs, which never get a BeeOS credential."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+import uuid
+from typing import IO, Any, Callable, Iterable, Iterator, Optional, Union
+
+from .._net.caller import Caller
+from .._net.response import Response, api_error
+from ..errors import ConfigError
+from ..wire._routes import split_url
+
+Place = Union[str, "os.PathLike[str]", IO[bytes]]
+Progress = Callable[[int, Optional[int]], object]
+
+TIMEOUT = 3600.0
+_CHUNK = 256 << 10
+
+
+class _OwnFault(Exception):
+    """Carries a failure of the file or the callback past the code that blames the network."""
+
+
+@contextlib.contextmanager
+def opened(source: Place) -> Iterator[IO[bytes]]:
+    """A file that can be measured and read again. A pipe is spooled to disk first."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(source, (str, os.PathLike)):
+            source = stack.enter_context(open(source, "rb"))
+        if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+            raise ConfigError("upload a path or a binary file object, such as io.BytesIO(data)")
+        if not _can_rewind(source):
+            spool = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(source, spool)
+            spool.seek(0)
+            source = spool
+        yield source
+
+
+def upload(
+    caller: Caller,
+    url: str,
+    file: IO[bytes],
+    headers: dict[str, str],
+    progress: Progress | None,
+    timeout: float,
+) -> None:
+    start = file.tell()
+    file.seek(0, os.SEEK_END)
+    size = file.tell() - start
+
+    def chunks() -> Iterator[bytes]:
+        try:
+            file.seek(start)
+            done = 0
+            while done < size:
+                chunk = file.read(min(_CHUNK, size - done))
+                if not chunk:
+                    raise ConfigError("the file shrank while it was being uploaded")
+                yield chunk
+                done += len(chunk)
+                if progress:
+                    progress(done, size)
+        except Exception as error:
+            raise _OwnFault(error) from None
+
+    def attempt() -> None:
+        sent = {**headers, "Content-Length": str(size)}
+        _request(caller, "upload", "PUT", url, sent, chunks(), timeout).read()
+
+    try:
+        caller._persist(attempt)
+    except _OwnFault as fault:
+        raise fault.args[0] from None
+
+
+def download(
+    caller: Caller, url: str, destination: Place, progress: Progress | None, timeout: float
+) -> int:
+    with _whole_or_nothing(destination) as file:
+        start = file.tell() if _can_rewind(file) else None
+        done = 0
+
+        def attempt() -> None:
+            nonlocal done
+            with _request(caller, "download", "GET", url, {}, None, timeout) as response:
+                total, skip = response._announced(), done  # an earlier try's bytes are kept
+                for chunk in response:
+                    file.write(chunk[skip:])
+                    done += len(chunk[skip:])
+                    skip = max(0, skip - len(chunk))
+                    if progress:
+                        progress(done, total)
+
+        try:
+            caller._persist(attempt)
+        except BaseException:
+            if start is not None:
+                with contextlib.suppress(OSError):
+                    file.seek(start)
+                    file.truncate()
+            raise
+        return done
+
+
+def _can_rewind(file: Any) -> bool:
+    return bool(getattr(file, "seekable", bool)())
+
+
+@contextlib.contextmanager
+def _whole_or_nothing(destination: Place) -> Iterator[IO[bytes]]:
+    if not isinstance(destination, (str, os.PathLike)):
+        yield destination
+        return
+    path = os.path.realpath(destination)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(
+            f"{destination} is not a regular file; pass a file's path or an open file"
+        )
+    draft = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.part")
+    try:
+        with open(draft, "xb") as file:
+            if os.path.exists(path):
+                shutil.copymode(path, draft)
+            yield file
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _request(
+    caller: Caller,
+    label: str,
+    method: str,
+    url: str,
+    headers: dict[str, str],
+    body: Iterable[bytes] | None,
+    timeout: float,
+) -> Response:
+    transport, (origin, target) = caller._transport, split_url(url)
+    response = transport._send(
+        label,
+        method,
+        origin,
+        target,
+        headers,
+        body,
+        timeout=timeout,
+        stop=caller._stop,
+        stream=True,
+    )
+    if not 200 <= response.status < 300:
+        # Storage services quote the signature that they refuse.
+        secrets = [pair.partition("=")[2] for pair in target.partition("?")[2].split("&")]
+        secrets = [secret for secret in secrets if len(secret) >= 16]
+        raise api_error(label, response, secrets, transport._clock.now())
+    return response

@@ -1,0 +1,96 @@
+"""One published key set, cached. Any thread may ask; one fetches while the others wait."""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import NamedTuple, cast
+
+from .._net.clock import steady
+from .._net.response import api_error
+from .._net.transport import Transport
+from ..errors import BeeOSError, Cancelled, GrantError
+from ..wire._assumed_grants import MAX_LIFETIME, Kind
+from ..wire._json import as_object, need
+from ..wire._jwt import RsaKey, usable_keys
+from ..wire._routes import split_url
+from ..wire._types import KeyFingerprints, KeySetProvenance
+
+_MAX_AGE = 300.0
+_REFRESH_GAP = 10.0  # between fetches for an unknown kid
+_FAILURE_GAP = 2.0  # a batch of deliveries waits for one failed fetch, not for one each
+_TIMEOUT = 5.0
+
+
+class _Fetched(NamedTuple):
+    keys: dict[str, RsaKey]
+    provenance: KeySetProvenance
+    at: float
+
+
+class KeySet:
+    """A `Verifier` makes these."""
+
+    def __init__(self, transport: Transport, url: str, kind: Kind) -> None:
+        self._transport, self._url, self._kind = transport, url, kind
+        self._origin, self._target = split_url(url)
+        self._stop: threading.Event | None = None
+        self._lock = threading.Lock()  # guards all below, and is held through a fetch
+        self._fetched: _Fetched | None = None
+        self._failure, self._failed_at = "", -math.inf
+        self._missing_kid, self._missed_at = "", -math.inf
+
+    def provenance(self) -> KeySetProvenance:
+        return self._current().provenance
+
+    def fingerprints(self) -> dict[str, KeyFingerprints]:
+        """Of each usable key, by kid."""
+        return {kid: key.fingerprints() for kid, key in self._current().keys.items()}
+
+    def _current(self) -> _Fetched:
+        with self._lock:
+            if self._fetched is None or steady() - self._fetched.at > _MAX_AGE:
+                return self._refresh()
+            return self._fetched
+
+    def _key(self, kid: str) -> RsaKey:
+        asked = steady()
+        fetched = self._current()
+        if kid not in fetched.keys:
+            with self._lock:
+                fetched = self._fetched or fetched
+                if fetched.at < asked and steady() - self._missed_at >= _REFRESH_GAP:
+                    fetched = self._refresh()
+                    self._missing_kid, self._missed_at = kid, steady()
+                elif fetched.at < asked and kid != self._missing_kid and kid not in fetched.keys:
+                    # It may be a key newer than our copy, so this is no verdict on the token.
+                    raise GrantError("its key is unknown until the next refresh", transient=True)
+        if kid not in fetched.keys:
+            raise GrantError("its kid names no usable key of the key set")
+        return fetched.keys[kid]
+
+    def _refresh(self) -> _Fetched:
+        if steady() - self._failed_at >= _FAILURE_GAP:
+            try:
+                self._fetched = self._fetch()
+                return self._fetched
+            except BeeOSError as error:
+                self._failure = str(error)
+                self._failed_at = -math.inf if isinstance(error, Cancelled) else steady()
+        raise GrantError(f"the key set {self._url} cannot be used: {self._failure}", transient=True)
+
+    def _fetch(self) -> _Fetched:
+        response = self._transport._send(
+            "GET", "GET", self._origin, self._target, {}, None, timeout=_TIMEOUT, stop=self._stop
+        )
+        if response.status != 200:
+            raise api_error("GET", response, [], self._transport._clock.now())
+        document, etag = as_object(response.json()), response.headers.get("ETag")
+        if not etag:
+            raise GrantError("it came without an ETag")
+        declared = {**self._kind._asdict(), "maxClaimTtlSeconds": MAX_LIFETIME}
+        for name, value in declared.items():
+            if document.get(name) != value:
+                raise GrantError(f"its {name} is not {value}")
+        provenance = cast(KeySetProvenance, {"sourceUrl": self._url, "etag": etag, **declared})
+        return _Fetched(usable_keys(need(document, "keys", list)), provenance, steady())
