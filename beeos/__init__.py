@@ -1,0 +1,18 @@
+"""Connect blocking Python code to BeeOS Cloud. Start with `Harness`."""
+
+from . import backoff, chat, claims, delivery, errors, gateway, grants, journal, lease, wire
+from ._net.transport import Transport
+from .errors import BeeOSError, OperationError
+from .harness import Call, Harness, Prompt
+from .keys import Key, keygen, load_key
+from .wire._canonical import canonical_json
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Harness", "Call", "Prompt", "Transport",
+    "BeeOSError", "OperationError",
+    "Key", "keygen", "load_key", "canonical_json",
+    "lease", "delivery", "chat", "gateway",
+    "claims", "grants", "journal", "backoff", "errors", "wire",
+]  # fmt: skip

@@ -1,0 +1,189 @@
+"""The harness's settings: one table for keyword arguments, variables and flags."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import difflib
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+import requests
+
+from .. import backoff
+from .._process import split_command
+from ..errors import ConfigError
+from ..keys import Key
+from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST
+from ..wire._routes import base_url
+
+# Set while the command or a test imports a user's module: these beat the module's own settings.
+imposed: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
+    "imposed", default=None
+)
+
+_VARIABLES = {
+    "gateway_url": ("AGENT_GATEWAY_URL",),
+    "key_file": ("BEEOS_KEY_FILE", "BRIDGE_KEY_FILE"),
+}
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCH.update(dict.fromkeys(("0", "false", "no", "off"), False))
+
+
+def _instance_id(text: str) -> str:
+    if not re.fullmatch("inst_[0-9a-f]{24}", text.lower()):
+        raise ConfigError("must be inst_ and 24 hex digits, as Cloud shows it")
+    return text.lower()
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _secret(text: str) -> str:
+    if not re.fullmatch("[ -~]+", text):
+        raise ConfigError("must be printable ASCII on one line")
+    return text
+
+
+def _number(kind: type, least: float, most: float) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            what = "a whole number" if kind is int else "a number of seconds"
+            raise ConfigError(f"must be {what} from {least} to {most}, not {text!r}")
+        return value
+
+    return parse
+
+
+def choice(*options: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in options:
+            raise ConfigError(f"must be one of {', '.join(options)}, not {text!r}")
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    return _SWITCH[choice(*_SWITCH)(text)]
+
+
+def _setting(parse: Callable[[str], Any], help: str, default: Any = None) -> Any:
+    metadata = {"parse": parse, "help": help}
+    return dataclasses.field(default=default, metadata=metadata, repr=parse is not _secret)
+
+
+@dataclass
+class Settings:
+    gateway_url: str = _setting(base_url, "the Agent Gateway's URL")
+    message_url: str = _setting(base_url, "the Message Service's URL")
+    instance_id: str = _setting(_instance_id, "the instance that Cloud bound to this key")
+    key_file: Path = _setting(_path, "the Ed25519 key; `harness-runner keygen` makes one")
+    state_dir: Path = _setting(
+        _path, "folder for the identity and journal (default: ~/.local/state/beeos/INSTANCE)"
+    )
+    journal: str = _setting(choice("disk", "memory"), "disk, or memory to write nothing", "disk")
+    delivery_key: str | None = _setting(_secret, "secret for session-model and cron calls")
+    workers: int = _setting(_number(int, 1, 1024), "handlers that run at once", 8)
+    prefetch: int = _setting(_number(int, 1, 1024), "deliveries held beyond the workers", 32)
+    renew_interval: float = _setting(
+        _number(float, 0.01, 3600), "seconds between renewals of held deliveries", 20.0
+    )
+    drain_timeout: float = _setting(
+        _number(float, 0, 86400), "seconds that running handlers get at a stop", 30.0
+    )
+    cancel_grace: float = _setting(
+        _number(float, 0, 86400), "seconds before a handler that ignores a cancel is replaced", 10.0
+    )
+    grants: str = _setting(
+        choice("verify", "require", "off"), "execution grants: verify, require or off", "verify"
+    )
+    realtime: bool = _setting(_switch, "hold the realtime chat socket", False)
+    terminal: Sequence[str] | None = _setting(
+        split_command, "serve this command to whoever Cloud admits to the terminal"
+    )
+    health_port: int | None = _setting(
+        _number(int, 0, 65535), "serve /healthz, /readyz and /metrics on this port"
+    )
+    health_host: str = _setting(str, "the address for the health port", "127.0.0.1")
+
+    # From code only.
+    key: Key | None = None
+    session: requests.Session | None = None
+    capabilities: Sequence[str] = ()
+    fenced_retry: backoff.BackoffPolicy | None = backoff.FENCED
+    handler_identity: str | None = None
+    contract_revision: str = CONTRACT_REVISION
+    manifest_digest: str = MANIFEST_DIGEST
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variables(name: str) -> tuple[str, ...]:
+    return _VARIABLES.get(name, (f"BEEOS_{name.upper()}",))
+
+
+def from_variables(name: str) -> str | None:
+    """A variable's value, without the spaces, line end or quotes that env files leave on."""
+    for variable in variables(name):
+        text = os.environ.get(variable, "").strip().lstrip("\ufeff")
+        quoted = re.fullmatch(r"""(["'])([^"']*)\1""", text)
+        text = quoted[2] if quoted else text
+        if text:
+            return text
+    return None
+
+
+def from_environment() -> dict[str, Any]:
+    values = {name: from_variables(name) for name in FIELDS}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def parsed(name: str, value: object, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(str(value).strip())
+    except ConfigError as error:
+        raise ConfigError(f"{variables(name)[0]} ({flag(name)}) {error}") from None
+
+
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """Check every setting, and name all that are wrong at once."""
+    values, problems = {**given, **(imposed.get() or {})}, []
+    known = [field.name for field in dataclasses.fields(Settings)]
+    for name in ("gateway_url", "message_url", "instance_id", "key_file"):
+        if values.get(name) is None and not (name == "key_file" and values.get("key")):
+            help = FIELDS[name].metadata["help"]
+            problems.append(f"set {variables(name)[0]} or {flag(name)}: {help}")
+    for name, value in list(values.items()):
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            problems.append(f"{name} is not a setting" + (f"; try {close[0]}" if close else ""))
+        elif name in FIELDS and value is None:
+            del values[name]
+        elif name in FIELDS and not (name == "terminal" and isinstance(value, (list, tuple))):
+            try:
+                values[name] = parsed(name, value, FIELDS[name].metadata["parse"])
+            except ConfigError as error:
+                problems.append(str(error))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    settings = Settings(**values)
+    home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    settings.state_dir = (
+        settings.state_dir or _path(home) / "beeos" / settings.instance_id
+    ).absolute()
+    return settings

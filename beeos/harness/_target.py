@@ -1,0 +1,86 @@
+"""Turning a TARGET, `pkg.module:name` or `file.py:name`, into a harness."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Mapping
+
+from ..errors import ConfigError
+from ._harness import Harness
+from ._settings import imposed
+
+
+def load_target(target: str, settings: Mapping[str, Any], *, fresh: bool = False) -> Harness:
+    """`settings` beat those in the module. `fresh` runs the module again if it is loaded."""
+    where, _, name = (part.strip() for part in target.rpartition(":"))
+    if not (where and name):
+        raise ConfigError(f"TARGET {target!r} must be file.py:name or package.module:name")
+    token = imposed.set(settings)
+    try:
+        module = _import(where, fresh)
+        agent: Any = module
+        for part in name.split("."):
+            if not hasattr(agent, part):
+                raise ConfigError(f"TARGET {target!r}: {where} has no {name!r}{_offers(module)}")
+            agent = getattr(agent, part)
+        if isinstance(agent, Harness):
+            return agent
+        if not callable(agent):
+            raise ConfigError(f"TARGET {target!r} is neither a prompt function nor a Harness")
+        # A function that the module gave to its own harness needs that harness running.
+        for harness in vars(module).values():
+            if isinstance(harness, Harness) and any(
+                agent is handler.function for handler in harness._handlers.values()
+            ):
+                return harness
+        harness = Harness.from_env()
+        harness.on_prompt(agent)
+        return harness
+    finally:
+        imposed.reset(token)
+
+
+def _import(where: str, fresh: bool) -> ModuleType:
+    is_file = where.lower().endswith(".py")
+    if is_file and not os.path.isfile(os.path.expanduser(where)):
+        raise ConfigError(f"TARGET names the file {where}, which is not there (in {os.getcwd()})")
+    path = Path(where).expanduser().resolve()
+    home = str(path.parent) if is_file else os.getcwd()
+    if home not in sys.path:
+        sys.path.insert(0, home)
+    try:
+        if not is_file and not (fresh and where in sys.modules):
+            return importlib.import_module(where)
+        if not is_file:
+            return importlib.reload(sys.modules[where])
+        name = path.stem if path.stem not in sys.modules else f"_beeos_target_{path.stem}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        if not (spec and spec.loader):
+            raise ImportError("its name must end in .py")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        theirs = [frame for frame in frames if "importlib" not in frame.filename]
+        place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+        raise ConfigError(
+            f"TARGET {where} does not import: {type(error).__name__}: {error}{place}"
+        ) from error
+
+
+def _offers(module: ModuleType) -> str:
+    names = [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, Harness) or getattr(value, "__module__", None) == module.__name__
+    ]
+    return f"; it has {', '.join(names)}" if names else ""
