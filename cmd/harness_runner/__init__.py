@@ -1,0 +1,3 @@
+"""The `harness-runner` command: flags, signals, logging and exit codes."""
+
+__all__: "list[str]" = []

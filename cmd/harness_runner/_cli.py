@@ -1,0 +1,130 @@
+"""The command line, and what each error means for the exit code."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import importlib
+import os
+import sys
+from typing import Any, Sequence
+
+import beeos
+from beeos.errors import BeeOSError, ConfigError
+from beeos.harness import _settings
+
+from . import _logs
+from ._agent import load_agent
+
+_CONNECTION = ("gateway_url", "message_url", "instance_id", "key_file", "state_dir", "delivery_key")
+_EPILOG = (
+    "A flag beats its variable, which beats the default. "
+    "Exit codes: 0 for a clean stop, 2 for bad settings, 1 for a fatal refusal."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    # A blank flag, as an unset shell variable leaves it, counts as not given.
+    flags = {name: getattr(args, name, None) for name in _settings.FIELDS}
+    args.flags = {name: value for name, value in flags.items() if value and value.strip()}
+    try:
+        _logs.configure(args)
+        if args.command == "run":
+            load_agent(args, args.flags).run()
+        elif args.command == "keygen":
+            _keygen(args)
+        else:  # imported late, so that `run` never loads the local cloud
+            return int(importlib.import_module(f"._{args.command}", __package__).main(args))
+    except BeeOSError as error:
+        for line in str(error).splitlines():
+            print(f"harness-runner: {line}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        pass
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _keygen(args: argparse.Namespace) -> None:
+    path = args.path or args.key_file or _settings.from_variables("key_file") or "beeos-key.json"
+    key = beeos.keygen(path)
+    print(f"wrote {path}; bind an instance in Cloud to this public key:", file=sys.stderr)
+    print(base64.b64encode(key.public_key).decode())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="harness-runner",
+        description="Make a Python function, or any program, a BeeOS agent.",
+        epilog="To try it with no account: echo hello | harness-runner chat",
+    )
+    parser.add_argument("--version", action="version", version=beeos.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, more: str = "") -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {more}"
+        return commands.add_parser(
+            name, help=summary, description=description, epilog=_EPILOG, allow_abbrev=False
+        )
+
+    run = command("run", "serve an agent on the configured Cloud", "SIGTERM or Ctrl-C drains it.")
+    _add_agent(run)
+    _add_settings(run)
+
+    chat = command(
+        "chat",
+        "chat with an agent through a local cloud",
+        "Each line of input is a prompt; /help lists the commands. Ctrl-C cancels a reply. "
+        "Without an agent, a small built-in one answers.",
+    )
+    _add_agent(chat)
+    _add_settings(chat, without=_CONNECTION)
+
+    cloud = command(
+        "cloud",
+        "run the local cloud alone, for development",
+        "Prints the settings to connect with, and trusts the first key that it sees.",
+    )
+    cloud.add_argument("--json", action="store_true", help="print one JSON line, not exports")
+    cloud.add_argument("--port", type=int, default=0, help="the gateway's port (default: any)")
+    cloud.add_argument(
+        "--lease-ttl", type=float, default=60, metavar="SECONDS", help="(default: 60)"
+    )
+
+    keygen = command("keygen", "make a key file and print its public key", "Never overwrites.")
+    keygen.add_argument("path", nargs="?", help="default: $BEEOS_KEY_FILE, or beeos-key.json")
+    keygen.add_argument("--key-file", metavar="PATH", help="the same as path")
+
+    doctor = command("doctor", "check a set-up and say what to fix", "It never registers.")
+    _add_settings(doctor)
+    return parser
+
+
+def _add_agent(parser: argparse.ArgumentParser) -> None:
+    agent = parser.add_mutually_exclusive_group()
+    agent.add_argument(
+        "target",
+        nargs="?",
+        metavar="TARGET",
+        help="file.py:name or package.module:name, of a prompt function or a Harness",
+    )
+    agent.add_argument(
+        "--exec",
+        metavar="CMD",
+        help="a program, run for each prompt with no shell: prompt on stdin, reply on stdout",
+    )
+
+
+def _add_settings(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
+    group = parser.add_argument_group("settings")
+    rows = [(name, each.metadata["help"], each.default) for name, each in _settings.FIELDS.items()]
+    for name, help, default in (*rows, *_logs.SETTINGS):
+        if name not in without:
+            usual = f" (default: {default})" if default else ""
+            kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+            if default is False:
+                kind = {"action": "store_const", "const": "1"}
+            help = f"{help}{usual} [{', '.join(_settings.variables(name))}]"
+            group.add_argument(_settings.flag(name), help=help, **kind)

@@ -1,0 +1,259 @@
+"""The local cloud as its user sees it: the other side of the chat, and the fault verbs."""
+
+from __future__ import annotations
+
+import importlib.util
+import secrets
+import ssl
+from typing import Any, Callable, Sequence, TypeVar
+
+from typing_extensions import Self
+
+from . import _records
+from ._auth import Auth
+from ._chat import Chat, Message
+from ._claims import Claims
+from ._control import Control
+from ._core import Json, Refusal, Request, World, new_id, route
+from ._faults import Fault
+from ._files import Files
+from ._gateway import Gateway
+from ._grants import Grants
+from ._leases import Leases
+from ._operations import Ledger, Operations
+from ._records import Operation
+from ._router import Router
+from ._server import Server
+
+__all__ = ["LocalCloud", "Operation"]
+
+_T = TypeVar("_T")
+
+
+class LocalCloud:
+    """Serves on loopback between `start()` and `stop()`. Times are seconds.
+
+    `grants` defaults to whether `cryptography` is installed. `clock_offset` moves Cloud's clock.
+    `port` is the gateway's; the other services take free ones.
+    """
+
+    def __init__(
+        self,
+        *,
+        lease_ttl: float = 60,
+        redelivery_after: float = 60,
+        grants: bool | None = None,
+        clock_offset: float = 0,
+        tls: ssl.SSLContext | None = None,
+        port: int = 0,
+    ) -> None:
+        self.instance_id = f"inst_{secrets.token_hex(12)}"
+        self.conversation_id = new_id()
+        self._tls, self._port = tls, port
+        self._world = world = World(self.instance_id, clock_offset)
+        self._auth = Auth(world)
+        self._leases = Leases(world, self._auth, lease_ttl)
+        self._operations = Operations(world, self._leases, redelivery_after)
+        self._chat = Chat(world)
+        self._chat.open(self.conversation_id)
+        self._control = Control(world, self._leases, self._operations, self._chat)
+        self._gateway = Gateway(world, self._leases, self._chat)
+        self._files = Files(world, self._operations)
+        signing = importlib.util.find_spec("cryptography") if grants is None else grants
+        self._grants = Grants(world) if signing else None
+        parts = [self, self._leases, self._operations, self._chat, self._control, self._gateway]
+        parts += [self._files, self._grants, Claims(self._leases, self._operations)]
+        self._router = Router(world, self._auth, self._leases, parts)
+        self._servers: list[Server] = []
+        self.agent_id, self.delivery_key = self._gateway.agent_id, self._control.delivery_key
+
+    def start(self) -> None:
+        for service, port in (("gateway", self._port), ("message", 0), ("storage", 0)):
+            self._servers.append(Server(service, self._router, port, self._tls))
+            self._world.urls[service] = self._servers[-1].url
+
+    def stop(self) -> None:
+        self._router.stopping.set()
+        with self._world.changed:
+            self._world.closed = True
+            self._world.changed.notify_all()
+        while self._servers:
+            self._servers.pop().close()
+        self._files.close()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def gateway_url(self) -> str:
+        return self._world.urls["gateway"]
+
+    @property
+    def message_url(self) -> str:
+        return self._world.urls["message"]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that point a harness here. It brings its own key."""
+        return {
+            "AGENT_GATEWAY_URL": self.gateway_url,
+            "BEEOS_MESSAGE_URL": self.message_url,
+            "BEEOS_INSTANCE_ID": self.instance_id,
+            "BEEOS_DELIVERY_KEY": self.delivery_key,
+        }
+
+    # The user's side
+
+    def prompt(
+        self,
+        text: str,
+        *,
+        conversation_id: str | None = None,
+        attachments: Sequence[Json] = (),
+        deadline: float = 600,
+    ) -> Operation:
+        """Send a chat message, open its reply, and queue the prompt."""
+        task, parts = new_id(), [{"type": "text", "text": text}, *attachments]
+        params = {
+            "conversationId": conversation_id or self.conversation_id,
+            "replyMessageId": f"cloud-chat-reply:{task}",
+            "taskRequestMessageId": task,
+            "runtimeRunId": new_id(),
+            "platformAgentId": self.agent_id,
+            "parts": parts,
+        }
+        with self._world.changed:
+            conversation = self._chat.open(str(params["conversationId"]))
+            self._chat.add(
+                conversation, task, "user", {"type": "chat_message", "content": parts[0]}
+            )
+            opened = {"type": "agent_reply", "content": {}, "state": "streaming", "reply_to": task}
+            reply = self._chat.add(
+                conversation, f"cloud-chat-reply:{task}", self.instance_id, opened
+            )
+            return self._queue("session/prompt", params, deadline, reply)
+
+    def call(self, method: str, params: Any = None, *, deadline: float = 600) -> Operation:
+        """Queue a runtime method. A session/* call with no conversationId gets the default one."""
+        params = {} if params is None else params
+        if method.startswith("session/") and isinstance(params, dict):
+            params = {"conversationId": self.conversation_id, **params}
+        return self._queue(method, params, deadline, None)
+
+    def cancel(self, prompt: Operation) -> Operation:
+        target = {"targetMessageId": prompt.params["taskRequestMessageId"]}
+        return self.call(
+            "session/cancel", {"conversationId": prompt.params["conversationId"], **target}
+        )
+
+    def add_file(self, data: bytes, name: str, mime_type: str = "application/octet-stream") -> str:
+        """Put a file in storage, and return its id."""
+        with self._world.changed:
+            return self._files.store(data, name, mime_type)
+
+    def add_resource(self, kind: str, ref: str, content: Any) -> None:
+        """What redeeming this resource gives: bytes or JSON."""
+        self._files.resources[kind, ref] = content
+
+    # Looking
+
+    def wait_until(self, condition: Callable[[], _T], timeout: float | None = 20) -> _T:
+        """Wait for something that a request to this cloud makes true. Raises TimeoutError."""
+        return _records.wait_until(self._world, condition, timeout)
+
+    def requests(self, operation: str | None = None) -> list[Request]:
+        """The last 10,000 requests, or those among them for one operation id."""
+        with self._world.changed:
+            return [each for each in self._router.requests if operation in (None, each.operation)]
+
+    def messages(self, conversation_id: str | None = None) -> list[Json]:
+        with self._world.changed:
+            conversation = self._chat.conversations[conversation_id or self.conversation_id]
+            return [message.row for message in conversation.messages.values()]
+
+    @property
+    def events(self) -> list[Json]:
+        with self._world.changed:
+            return list(self._gateway.events)
+
+    @property
+    def epoch(self) -> int:
+        """The live lease's epoch, or 0."""
+        lease = self._leases.live
+        return int(lease.epoch) if lease else 0
+
+    # Faults
+
+    def inject(self, operation: str, **what: Any) -> Fault:
+        """Make requests for an operation id (or "*") go wrong. docs/testing.md lists the ways."""
+        if operation not in ("*", *self._router.operations):
+            raise ValueError(f"{operation!r} is not an operation id")
+        fault = Fault(operation, **what)
+        self._router.faults.append(fault)
+        return fault
+
+    def fence_lease(self, seconds: float = 0) -> None:
+        """End the lease as fenced. After `seconds` its registration gets a new epoch."""
+        self._change_lease(fenced_until=self._world.now() + seconds)
+
+    def expire_lease(self) -> None:
+        self._change_lease(expires=self._world.now() - 10)
+
+    def duplicate(self, operation: Operation) -> None:
+        """Deliver an operation once more, under a new delivery id."""
+        self._enqueue(
+            {"type": "runtime_rpc_request", "payload": operation.record}, operation._ledger
+        )
+
+    def deliver(self, message: Any) -> None:
+        """Deliver any JSON at all, with no operation behind it."""
+        self._enqueue(message, None)
+
+    def _enqueue(self, message: Any, ledger: Ledger | None) -> None:
+        with self._world.changed:
+            self._operations.enqueue(message, ledger)
+            self._world.changed.notify_all()
+
+    def _change_lease(self, **changes: float) -> None:
+        with self._world.changed:
+            if self._leases.live:
+                vars(self._leases.live).update(changes)
+            self._world.changed.notify_all()
+
+    def _queue(self, method: str, params: Any, deadline: float, reply: Message | None) -> Operation:
+        with self._world.changed:
+            named = params.get("conversationId") if isinstance(params, dict) else None
+            conversation = self._chat.open(named) if isinstance(named, str) else None
+            lease = self._leases.latest
+            record = _records.record(self._world, lease, method, params, conversation, deadline)
+            ledger = Ledger(record, lambda: self._grant_for(record))
+            self._operations.ledgers[record["operationId"]] = ledger
+            operation = Operation(self._world, ledger, reply)
+            self.duplicate(operation)
+            return operation
+
+    def _grant_for(self, record: Json) -> str | None:
+        lease = self._leases.latest
+        if not (self._grants and lease):
+            return None
+        return self._grants.sign(self._grants.claims(record, lease.authority["handlerIdentity"]))
+
+    @route("localCall", "POST /local/call", "gateway", "none")
+    def _call_over_http(self, request: Request) -> Json:
+        """Lets a shell play the user of `harness-runner cloud`."""
+        if "origin" in request.headers:
+            raise Refusal(403, "forbidden", "a web page may not drive the local cloud")
+        body = request.fields(optional="text conversationId method params")
+        if "text" in body:
+            operation = self.prompt(str(body["text"]), conversation_id=body.get("conversationId"))
+        else:
+            operation = self.call(str(body.get("method")), body.get("params"))
+        try:
+            self.wait_until(lambda: operation.response, 600)
+        except TimeoutError:
+            raise Refusal(504, "timeout", "no harness answered") from None
+        return {"text": operation.text, "response": operation.response}

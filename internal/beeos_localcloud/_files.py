@@ -1,0 +1,135 @@
+"""Agent files, operation files and resources, and the object storage behind them."""
+
+from __future__ import annotations
+
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Iterator
+from urllib.parse import quote
+
+from ._core import Answer, Json, Refusal, Request, World, found, new_id, route, signed
+from ._operations import Operations
+
+_OPERATION = "POST /api/v1/internal/runtime/operations/*/"
+
+
+class Files:
+    def __init__(self, world: World, operations: Operations) -> None:
+        self._world, self._operations = world, operations
+        self._folder: Path | None = None
+        self._files: dict[str, Json] = {}
+        self._confirmed: dict[str, Json] = {}
+        self._signatures: dict[tuple[str, str], str] = {}  # by method and file id
+        self.resources: dict[tuple[str, str], Any] = {}  # by kind and reference
+
+    def close(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def path(self, file_id: str) -> Path:
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="beeos-storage-"))
+        return self._folder / file_id.encode().hex()
+
+    def store(self, data: bytes, name: str, mime_type: str, file_id: str | None = None) -> str:
+        file_id = self._reserve(name, mime_type, file_id)["fileId"]
+        self.path(str(file_id)).write_bytes(data)
+        return str(self._confirm(str(file_id))["fileId"])
+
+    @signed("agentFilesList", "GET /agent/files")
+    def list(self, request: Request) -> Json:
+        return {"files": list(self._confirmed.values())}
+
+    @signed("agentFilePresign", "POST /agent/files/presign")
+    def presign(self, request: Request) -> Json:
+        body = request.fields(fileName=str, mimeType=str)
+        return self._reserve(body["fileName"], body["mimeType"])
+
+    @signed("agentFileConfirm", "POST /agent/files/confirm")
+    def confirm(self, request: Request) -> Json:
+        return self._confirm(request.fields(fileId=str)["fileId"])
+
+    @signed("agentFileResolve", "GET /agent/files/*/resolve")
+    def resolve(self, request: Request, file_id: str) -> Json:
+        return {**found(self._confirmed, file_id, "file"), "downloadUrl": self._url("GET", file_id)}
+
+    # The real bodies of the next three are unpublished. Here they are those of the agent's files.
+
+    @route("runtimeOutputFilePresign", _OPERATION + "output-files/presign", "gateway", "lease")
+    def presign_output(self, request: Request, operation_id: str) -> Json:
+        self._operations.granted(request, operation_id)
+        return self.presign(request)
+
+    @route("runtimeOutputFileConfirm", _OPERATION + "output-files/confirm", "gateway", "lease")
+    def confirm_output(self, request: Request, operation_id: str) -> Json:
+        self._operations.granted(request, operation_id)
+        return self.confirm(request)
+
+    @route("runtimeInputFilesResolve", _OPERATION + "input-files/resolve", "gateway", "lease")
+    def resolve_input(self, request: Request, operation_id: str) -> Json:
+        self._operations.granted(request, operation_id)
+        return self.resolve(request, request.fields(fileId=str)["fileId"])
+
+    @route("runtimeResourceRedeem", _OPERATION + "resources/*/*/redeem", "gateway", "signed")
+    def redeem(self, request: Request, operation_id: str, kind: str, ref: str) -> Answer:
+        found(self._operations.ledgers, operation_id, "operation")
+        if "x-beeos-execution-grant" in request.headers:
+            raise Refusal(400, "invalid_argument", "redeem carries no grant header")
+        if (kind, ref) not in self.resources:
+            raise Refusal(404, "not_found", "no such resource")
+        return Answer(200, self.resources[kind, ref])
+
+    @route("storagePut", "PUT /objects/*", "storage", "none")
+    def put(self, request: Request, file_id: str) -> Answer:
+        path, left = self._admit(request, file_id), int(request.headers.get("content-length", 0))
+        if request.headers.get("content-type") != self._files[file_id]["mimeType"]:
+            raise Refusal(403, "signature_mismatch", "Content-Type is not the presigned one")
+        draft = path.with_suffix(f".{new_id()}")
+        with open(draft, "wb") as file:
+            while left and request.upload:
+                chunk = request.upload.read(min(left, 1 << 20))
+                if not chunk:
+                    raise Refusal(400, "incomplete_body")
+                left -= file.write(chunk)
+        draft.replace(path)
+        return Answer(200, b"")
+
+    @route("storageGet", "GET /objects/*", "storage", "none")
+    def get(self, request: Request, file_id: str) -> Answer:
+        path = self._admit(request, file_id)
+
+        def chunks() -> Iterator[bytes]:
+            with open(path, "rb") as file:
+                yield from iter(lambda: file.read(1 << 20), b"")
+
+        return Answer(200, None, {"Content-Length": str(path.stat().st_size)}, chunks())
+
+    def _admit(self, request: Request, file_id: str) -> Path:
+        if any(
+            name.startswith(("x-agent-", "x-beeos-", "authorization")) for name in request.headers
+        ):
+            raise Refusal(400, "credential_leak", "a presigned URL takes no BeeOS credential")
+        with self._world.changed:
+            if request.query.get("signature", "") != self._signatures.get(
+                (request.method, file_id)
+            ):
+                raise Refusal(403, "signature_mismatch", "the URL is not a presigned one")
+            return self.path(file_id)
+
+    def _reserve(self, name: str, mime_type: str, file_id: str | None = None) -> Json:
+        file_id = file_id or new_id()
+        self._files[file_id] = {"fileId": file_id, "fileName": name, "mimeType": mime_type}
+        return {"fileId": file_id, "uploadUrl": self._url("PUT", file_id)}
+
+    def _confirm(self, file_id: str) -> Json:
+        file, path = found(self._files, file_id, "file"), self.path(file_id)
+        if not path.exists():
+            raise Refusal(409, "not_uploaded", "the file has no content yet")
+        self._confirmed[file_id] = {**file, "size": path.stat().st_size}
+        return self._confirmed[file_id]
+
+    def _url(self, method: str, file_id: str) -> str:
+        signature = self._signatures.setdefault((method, file_id), secrets.token_hex(16))
+        storage = self._world.urls["storage"]
+        return f"{storage}/objects/{quote(file_id, safe='')}?signature={signature}"

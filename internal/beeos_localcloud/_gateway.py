@@ -1,0 +1,162 @@
+"""The gateway's agents, agent-to-agent tasks, channels, events, connectors and automations."""
+
+from __future__ import annotations
+
+import secrets
+from collections import deque
+
+from ._chat import Chat
+from ._core import Answer, Json, Refusal, Request, World, dumps, found, new_id, signed
+from ._leases import Leases
+
+
+class Gateway:
+    def __init__(self, world: World, leases: Leases, chat: Chat) -> None:
+        self._world, self._leases, self._chat = world, leases, chat
+        self.agent_id = new_id()
+        self.agents = {self.agent_id: _agent(self.agent_id, "local")}
+        self.events: deque[Json] = deque(maxlen=10_000)
+        self._tasks: dict[str, Json] = {}
+        self._automations: dict[str, Json] = {}
+        self._runs: dict[str, dict[str, Json]] = {}  # by automation, then by idempotency key
+
+    @signed("agentSync", "POST /agents/sync")
+    def sync(self, request: Request) -> Json:
+        declared = request.fields(agents=list)["agents"]
+        if not all(isinstance(each, dict) and "name" in each for each in declared):
+            raise Refusal(400, "invalid_argument", "each agent needs a name")
+        ids = {agent["name"]: agent["id"] for agent in self.agents.values()}
+        for agent in self.agents.values():
+            agent["active"] = False
+        for each in declared:
+            name = ids.get(each["name"]) or each.get("id") or new_id()
+            self.agents.setdefault(name, _agent(name, each["name"])).update(each, active=True)
+        return {"agents": [agent for agent in self.agents.values() if agent["active"]]}
+
+    @signed("agentGet", "GET /agents/*")
+    def agent(self, request: Request, agent_id: str) -> Json:
+        agent: Json = found(self.agents, agent_id, "agent")
+        return agent
+
+    @signed("agentUpdate", "PATCH /agents/*")
+    def update(self, request: Request, agent_id: str) -> Json:
+        agent = self.agent(request, agent_id)
+        if request.headers.get("if-match") != f'"{agent["version"]}"':
+            raise Refusal(412, "version_mismatch", "If-Match is not the agent's version")
+        agent.update(_object(request), id=agent_id, version=agent["version"] + 1)
+        return agent
+
+    @signed("agentTemplateOriginReport", "POST /agents/*/template-origin")
+    def template_origin(self, request: Request, agent_id: str) -> Answer:
+        self.agent(request, agent_id).update(request.fields(templateId=str))
+        return Answer(204, None)
+
+    @signed("a2aDiscover", "GET /a2a/discover")
+    def discover(self, request: Request) -> Json:
+        wanted = request.query.get("query", "").lower()
+        agents = [a for a in self.agents.values() if a["active"] and wanted in a["name"].lower()]
+        return {"agents": agents[: int(request.query.get("limit", 50))]}
+
+    @signed("a2aJsonRpc", "POST /a2a/*/jsonrpc")
+    def rpc(self, request: Request, agent_id: str) -> Json:
+        call = request.fields(jsonrpc=str, id=object, method=str, params=object)
+        self.agent(request, agent_id)
+        if call["method"] != "message/send":
+            return _rpc(call, None)
+        task = {"id": new_id(), "agentId": agent_id, "state": "submitted", "input": call["params"]}
+        self._tasks[task["id"]] = task
+        return _rpc(call, task)
+
+    @signed("a2aTaskGet", "GET /a2a/tasks/*")
+    def task(self, request: Request, task_id: str) -> Json:
+        task: Json = found(self._tasks, task_id, "task")
+        return task
+
+    @signed("a2aTaskComplete", "POST /a2a/tasks/*/complete")
+    def complete(self, request: Request, task_id: str) -> Answer:
+        body = request.fields(result=object, error=str)
+        self.task(request, task_id).update(body, state="failed" if body["error"] else "completed")
+        return Answer(204, None)
+
+    @signed("channelCreate", "POST /channels")
+    def channel(self, request: Request) -> Json:
+        body = request.fields(participants=list, metadata=dict)
+        fields = self._chat.open(new_id(), body["participants"]).fields
+        fields["metadata"] = body["metadata"]
+        return {"id": fields["id"]}
+
+    @signed("agentEventPublish", "POST /agent/events")
+    def publish(self, request: Request) -> Answer:
+        self.events.append(request.fields(type=str, data=object))
+        return Answer(204, None)
+
+    @signed("messagingTokenCreate", "POST /messaging/token")
+    def messaging_token(self, request: Request) -> Json:
+        if not self._leases.live:
+            raise Refusal(409, "no_runtime_lease", "a messaging token needs a live lease")
+        expiry = int(self._world.now()) + 600
+        return {"token": f"messaging-{secrets.token_urlsafe(16)}", "expires_at": expiry}
+
+    @signed("agentConnectorMcp", "POST /agent/connectors/mcp")
+    def mcp(self, request: Request) -> Json | Answer:
+        """One connector, with one tool that returns its arguments."""
+        call = request.fields(optional="id params", jsonrpc=str, method=str)
+        arguments = dumps((call.get("params") or {}).get("arguments")).decode()
+        results: dict[str, Json] = {
+            "tools/list": {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]},
+            "tools/call": {"content": [{"type": "text", "text": arguments}]},
+        }
+        answer = _rpc(call, results.get(call["method"]))
+        if "text/event-stream" not in request.headers.get("accept", ""):
+            return answer
+        events = [b"event: message\n", b"data: " + dumps(answer) + b"\n\n"]
+        return Answer(200, None, {"Content-Type": "text/event-stream"}, events)
+
+    @signed("automationList", "GET /automations")
+    def automations(self, request: Request) -> Json:
+        return {"data": list(self._automations.values())[: int(request.query.get("limit", 50))]}
+
+    @signed("automationCreate", "POST /automations")
+    @signed("automationWebhookCreate", "POST /automations/webhooks")
+    def create_automation(self, request: Request) -> Answer:
+        trigger = "webhook" if request.operation == "automationWebhookCreate" else "manual"
+        automation = {"id": new_id(), "trigger": trigger, **_object(request)}
+        self._automations[automation["id"]], self._runs[automation["id"]] = automation, {}
+        return Answer(201, {"data": automation})
+
+    @signed("automationGet", "GET /automations/*")
+    def automation(self, request: Request, automation_id: str) -> Json:
+        return {"data": found(self._automations, automation_id, "automation")}
+
+    @signed("automationRunsList", "GET /automations/*/runs")
+    def runs(self, request: Request, automation_id: str) -> Json:
+        return {"data": list(found(self._runs, automation_id, "automation").values())}
+
+    @signed("automationRunCreate", "POST /automations/*/runs")
+    def create_run(self, request: Request, automation_id: str) -> Answer:
+        runs, key = found(self._runs, automation_id, "automation"), "idempotency-key"
+        if key not in request.headers:
+            raise Refusal(400, "invalid_argument", "Idempotency-Key is required")
+        run = {"id": new_id(), "state": "queued", "input": request.json}
+        return Answer(202, {"data": runs.setdefault(request.headers[key], run)})
+
+    @signed("automationRunGet", "GET /automations/*/runs/*")
+    def run(self, request: Request, automation_id: str, run_id: str) -> Json:
+        runs = {run["id"]: run for run in self.runs(request, automation_id)["data"]}
+        return {"data": found(runs, run_id, "run")}
+
+
+def _agent(agent_id: str, name: str) -> Json:
+    return {"id": agent_id, "name": name, "version": 1, "active": True}
+
+
+def _object(request: Request) -> Json:
+    body = request.json
+    if not isinstance(body, dict):
+        raise Refusal(400, "invalid_argument", "an object is required")
+    return body
+
+
+def _rpc(call: Json, result: Json | None) -> Json:
+    outcome = {"result": result} if result else {"error": {"code": -32601, "message": "no method"}}
+    return {"jsonrpc": "2.0", "id": call.get("id"), **outcome}

@@ -1,0 +1,66 @@
+"""A local cloud together with a key, a state folder and the harnesses that it serves."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any, Callable
+
+from beeos import Harness, backoff, keygen
+from beeos.harness._target import load_target
+
+from ._cloud import LocalCloud
+
+
+class Testbed(LocalCloud):
+    __test__ = False  # pytest collects by the name
+
+    def __init__(self, folder: Path, **options: Any) -> None:
+        super().__init__(**options)
+        self.key_file, self.state_dir = folder / "key.json", folder / "state"
+        self._harnesses = contextlib.ExitStack()
+        keygen(self.key_file)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        own = {"BEEOS_KEY_FILE": str(self.key_file), "BEEOS_STATE_DIR": str(self.state_dir)}
+        return {**super().environment, **own}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Keyword arguments that point a `Harness` here, whatever else it was given."""
+        return {
+            "gateway_url": self.gateway_url,
+            "message_url": self.message_url,
+            "instance_id": self.instance_id,
+            "delivery_key": self.delivery_key,
+            "key": None,
+            "key_file": self.key_file,
+            "state_dir": self.state_dir,
+            "fenced_retry": backoff.BackoffPolicy(math.inf, 50, 1_000, 2),
+        }
+
+    def serve(self, agent: Callable[..., Any] | Harness | str, **settings: Any) -> Harness:
+        """Run a prompt function, a `Harness`, or a TARGET such as "bot:harness", until the end."""
+        settings = {**self.settings, **settings}
+        if isinstance(agent, str):
+            harness = load_target(agent, settings, fresh=True)
+        elif isinstance(agent, Harness):
+            harness = agent
+        else:
+            harness = Harness(**settings)
+            harness.on_prompt(agent)
+        if harness._settings.instance_id != self.instance_id:
+            raise ValueError(
+                "this Harness is set up for another Cloud. Make it inside the test, "
+                'or pass its name, as in serve("bot:harness")'
+            )
+        self._harnesses.enter_context(harness).lease.wait(20)
+        return harness
+
+    def stop(self) -> None:
+        try:
+            self._harnesses.close()
+        finally:
+            super().stop()

@@ -1,0 +1,24 @@
+"""The pytest fixture `beeos_cloud`. Every pytest run loads this module, so it imports late."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Iterator
+
+import pytest
+
+if TYPE_CHECKING:
+    from ._testbed import Testbed
+
+__all__ = ["beeos_cloud"]
+
+
+@pytest.fixture
+def beeos_cloud(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Testbed]:
+    """A local cloud with `serve(agent)`. The environment points at it during the test."""
+    from ._testbed import Testbed
+
+    with Testbed(tmp_path / "beeos", lease_ttl=10) as cloud:
+        for name, value in cloud.environment.items():
+            monkeypatch.setenv(name, value)
+        yield cloud
