@@ -1,0 +1,92 @@
+import contextlib
+import os
+import subprocess
+import threading
+
+import pytest
+
+from beeos import Harness, Transport, lease, load_key
+from beeos_localcloud._testbed import Testbed
+from support import PATIENCE, QUICK, RUNNER, until
+
+pytest_plugins = ["beeos_localcloud.plugin", "pytester"]
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch, tmp_path):
+    """No setting leaks into a test, and no thread out of one."""
+    for name in list(os.environ):
+        if name.startswith(("BEEOS_", "BRIDGE_", "AGENT_GATEWAY")) or name.lower().endswith(
+            "proxy"
+        ):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
+    yield
+    until(lambda: not [t for t in threading.enumerate() if t.name.startswith(("beeos", "local"))])
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def cloud(request, stack, tmp_path):
+    """A local cloud. Options come from the mark `@pytest.mark.cloud(lease_ttl=1)`."""
+    mark = request.node.get_closest_marker("cloud")
+    options = {"redelivery_after": 60, **(mark.kwargs if mark else {})}
+    return stack.enter_context(Testbed(tmp_path / "cloud", **options))
+
+
+@pytest.fixture
+def harness(cloud):
+    """A harness that is not started: add handlers, then `cloud.serve(harness)`."""
+    return Harness(**cloud.settings)
+
+
+@pytest.fixture
+def transport(cloud, stack):
+    urls = {"gateway_url": cloud.gateway_url, "message_url": cloud.message_url}
+    return stack.enter_context(Transport(key=load_key(cloud.key_file), **urls))
+
+
+@pytest.fixture
+def new_leases(cloud, transport, stack):
+    def make(**options):
+        options = {"state_dir": cloud.state_dir, "fenced_retry": QUICK, **options}
+        client = lease.Client(transport, instance_id=cloud.instance_id, **options)
+        stack.callback(client.stop)
+        return client
+
+    return make
+
+
+@pytest.fixture
+def leases(new_leases):
+    client = new_leases()
+    client.start()
+    client.wait(PATIENCE)
+    return client
+
+
+@pytest.fixture
+def gate(stack):
+    """An event for handlers to wait on. It opens at the end of the test at the latest."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def spawn(cloud, stack, tmp_path):
+    """Start `harness-runner` in a real process, against the cloud."""
+
+    def start(*args, **options):
+        env = {**os.environ, **cloud.environment}
+        process = subprocess.Popen([*RUNNER, *args], cwd=tmp_path, env=env, **options)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return process
+
+    return start

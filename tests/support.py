@@ -1,0 +1,75 @@
+"""Helpers that several test modules share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from beeos import Key, backoff, load_key
+from beeos.lease import Lease
+
+ROOT = Path(__file__).resolve().parents[1]
+TESTDATA = ROOT / "testdata"
+VECTORS = json.loads((TESTDATA / "vectors.json").read_text("utf-8"))
+KEY: Key = load_key(TESTDATA / "keys" / "v1.json")
+INSTANCE = VECTORS["registration"]["targetInstanceId"]
+NOW, NONCE = 1790000000, "00000000-0000-4000-8000-000000000001"
+LEASE = Lease(INSTANCE, "host-a", "7", "lease-1", "store", "1", "r", "", 1, "example-credential")
+QUICK = backoff.BackoffPolicy(float("inf"), 1, 20, 2)
+RUNNER = [sys.executable, str(ROOT / "cmd" / "harness_runner")]
+TEXT = "héllo 世界 🐝"
+PATIENCE = 20
+
+READ, RENEW, ACK = (f"runtimeDeliveries{name}" for name in ("Read", "Renew", "Ack"))
+APPEND, PATCH = "runtimeOperationMessageAppend", "runtimeConversationMessagePatch"
+RUN_START, RUN_FINISH = "runtimeConversationRunStart", "runtimeConversationRunFinish"
+
+
+class FixedLease:
+    def current(self):
+        return LEASE
+
+
+def until(condition):
+    """Wait for something that no event announces."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return result
+
+
+def golden(name, value):
+    """Compare with a golden file. `make golden` rewrites it."""
+    path, text = TESTDATA / "golden" / name, json.dumps(value, indent=1, ensure_ascii=False) + "\n"
+    if os.environ.get("UPDATE_GOLDEN"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, "utf-8")
+    assert text == path.read_text("utf-8")
+
+
+def runner(*args, input="", **options):
+    return subprocess.run(
+        [*RUNNER, *map(str, args)],
+        input=input,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=60,
+        **options,
+    )
+
+
+def is_response(request):
+    return request.json["type"] == "runtime_rpc_response"
+
+
+def is_ending(request):
+    return "state" in request.json
+
+
+def is_gone(pid):
+    """True once a process has ended, reaped or not."""
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] in ("", "Z")
