@@ -1,0 +1,131 @@
+"""Run the storm, then the checker. The seed fixes the choices, but not the timing."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from beeos_localcloud import Operation
+from beeos_localcloud._testbed import Testbed
+
+from .checker import violations
+
+_HERE = Path(__file__).resolve().parent
+_IN_FLIGHT = 150
+_STALL = 60  # seconds without progress before the run is judged as it stands
+_REQUEST_FAULTS: dict[str, dict[str, Any]] = {
+    "drop before commit": {"drop": True},
+    "drop after commit": {"drop": True, "after_commit": True},
+    "truncated answer": {"truncate": True},
+    "429": {"status": 429, "headers": {"Retry-After": "0"}},
+    "500 after commit": {"status": 500, "after_commit": True},
+    "503": {"status": 503},
+    "delay": {"delay": 0.2},
+}
+
+
+class Storm:
+    def __init__(self, cloud: Testbed, folder: Path, seed: int, without: str, every: int) -> None:
+        self._cloud, self._folder, self._without, self._every = cloud, folder, without, every
+        self._random, dice = random.Random(seed), random.Random(seed)
+        self.operations: list[Operation] = []
+        self.upheavals: Counter[str] = Counter()
+        self.faults = {
+            name: cloud.inject("*", times=math.inf, when=lambda _: dice.random() < 0.005, **fault)
+            for name, fault in _REQUEST_FAULTS.items()
+        }
+
+    def run(self, count: int) -> None:
+        self._runner = self._start()
+        try:
+            with contextlib.suppress(TimeoutError):
+                for number in range(1, count + 1):
+                    self._wait_for_backlog(_IN_FLIGHT)
+                    self._send()
+                    if number % self._every == 0 and number > _IN_FLIGHT:
+                        self._upheaval()
+                for left in range(_IN_FLIGHT, -1, -1):
+                    self._wait_for_backlog(left)
+        finally:
+            self._kill()
+
+    def _wait_for_backlog(self, most: int) -> None:
+        self._cloud.wait_until(lambda: len(self._cloud._operations.pending) <= most, _STALL)
+
+    def _send(self) -> None:
+        cloud, pick = self._cloud, self._random
+        pause = pick.choices([0, 0.002, 0.02, 0.15], [70, 20, 8, 2])[0]
+        if pick.random() < 0.6:
+            text, conversation = f"{pick.randint(1, 6)} {pause}", f"c{pick.randrange(200)}"
+            operation = cloud.prompt(text, conversation_id=conversation)
+        else:
+            method = pick.choice(["cron/run", "models/list"])
+            operation = cloud.call(method, {"pause": pause, "n": len(self.operations)})
+        self.operations.append(operation)
+        if pick.random() < 0.03:
+            cloud.duplicate(pick.choice(self.operations[-2 * _IN_FLIGHT :]))
+            self.upheavals["duplicate delivery"] += 1
+        elif pick.random() < 0.03 and operation.record["method"] == "session/prompt":
+            self.operations.append(cloud.cancel(operation))
+            self.upheavals["cancel"] += 1
+
+    def _upheaval(self) -> None:
+        kind = self._random.choice(["fence", "expiry", "kill -9"])
+        self.upheavals[kind] += 1
+        if kind == "kill -9":
+            self._kill()
+            self._runner = self._start()
+        else:
+            self._cloud.fence_lease() if kind == "fence" else self._cloud.expire_lease()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        own = {"CHAOS_STARTS": str(self._folder / "starts"), "CHAOS_WITHOUT": self._without}
+        command = [sys.executable, str(_HERE.parents[1] / "cmd" / "harness_runner"), "run"]
+        command += [f"{_HERE / 'agent.py'}:harness", "--renew-interval", "0.3", "--workers", "16"]
+        with open(self._folder / "log", "ab") as log:
+            env = {**os.environ, **self._cloud.environment, **own}
+            return subprocess.Popen(command, env=env, stderr=log)
+
+    def _kill(self) -> None:
+        self._runner.kill()
+        self._runner.wait()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
+    parser.add_argument("--operations", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--every", type=int, default=100, help="operations between upheavals")
+    parser.add_argument("--without", choices=["journal", "fence"], default="", help="sabotage")
+    args = parser.parse_args()
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with Testbed(folder, lease_ttl=4, redelivery_after=1.5) as cloud:
+            storm = Storm(cloud, folder, args.seed, args.without, args.every)
+            storm.run(args.operations)
+        starts = Counter((folder / "starts").read_text().split())
+        found = list(violations(cloud, storm.operations, starts))
+        log = (folder / "log").read_text()
+    found += [("no crash", log[log.index("Traceback") :][:3000])] if "Traceback" in log else []
+    print(f"seed {args.seed}: {len(storm.operations)} operations, {time.monotonic() - began:.0f} s")
+    print("outcomes:", dict(Counter(operation.outcome for operation in storm.operations)))
+    print("faults:", {**{k: fault.hits for k, fault in storm.faults.items()}, **storm.upheavals})
+    for guarantee, problem in found[:10]:
+        print(f"VIOLATION of {guarantee}: {problem}")
+    print(f"violations: {len(found)}", dict(Counter(guarantee for guarantee, _ in found)))
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

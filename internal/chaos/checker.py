@@ -1,0 +1,63 @@
+"""The four guarantees, judged from Cloud's records and the handlers' own notes alone."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any, Iterator, Sequence
+
+from beeos_localcloud import LocalCloud, Operation
+
+_SIGNATURE = re.compile(r"<(\d+):")
+
+
+def violations(
+    cloud: LocalCloud, operations: Sequence[Operation], starts: Counter[str]
+) -> Iterator[tuple[str, str]]:
+    """Each as its guarantee and a description."""
+    for operation in operations:
+        for guarantee, problem in _of_operation(operation, starts[operation.id]):
+            yield guarantee, f"{operation.record['method']} {operation.id}: {problem}"
+    for conversation_id in cloud._chat.conversations:
+        for row in cloud.messages(conversation_id):
+            if row["type"] == "aside" and _epochs(row["content"]) != {row["runtime_epoch"]}:
+                yield "fence", f"{row['content']} was sent under epoch {row['runtime_epoch']}"
+
+
+def _of_operation(operation: Operation, starts: int) -> Iterator[tuple[str, str]]:
+    # Cloud stores the first response; this sees the ones that it turned away too.
+    responses, method = operation._ledger.responses, operation.record["method"]
+    if not responses or any(response != responses[0] for response in responses):
+        yield "one response", f"its final responses are {responses}"
+    if not operation.acknowledged:
+        yield "one response", "it was never acknowledged"
+    if starts > 1 and method != "models/list":
+        yield "one start", f"its handler started {starts} times"
+    if operation.outcome == "succeeded" and method in ("cron/run", "models/list"):
+        if operation.result != operation.params or not starts:
+            yield "one response", f"it has the wrong result, {operation.result}"
+    elif method == "session/prompt":
+        yield from _of_reply(operation)
+
+
+def _of_reply(prompt: Operation) -> Iterator[tuple[str, str]]:
+    reply, run = prompt.reply, prompt._ledger.run
+    if reply["state"] == "streaming" or (run and "state" not in run):
+        yield "no open reply", f"its reply is {reply['state']} and its run is {run}"
+    epoch = min(_epochs(prompt.text), default="")
+    count = int(prompt.params["parts"][0]["text"].split()[0])
+    whole = "".join(f"<{epoch}:{number}é🐝>" for number in range(count))
+    succeeded = prompt.outcome == "succeeded"
+    if not whole.startswith(prompt.text) or (succeeded and prompt.text != whole):
+        yield "exact text", f"it ended as {prompt.outcome} with {prompt.text!r}"
+    if succeeded != (reply["state"] == "completed"):
+        yield "exact text", f"it ended as {prompt.outcome} with a {reply['state']} reply"
+    for patch in prompt._reply.patches:
+        # Recovery may carry a finished text in the ending; nothing else crosses a lease.
+        text = "" if "state" in patch else patch.get("body_append", patch.get("body", ""))
+        if _epochs(text) - {patch["epoch"]}:
+            yield "fence", f"{text!r} was written under epoch {patch['epoch']}"
+
+
+def _epochs(text: Any) -> set[str]:
+    return set(_SIGNATURE.findall(text))
