@@ -1,6 +1,20 @@
 """Connect blocking Python code to BeeOS Cloud. Start with `Harness`."""
 
-from . import backoff, chat, claims, delivery, errors, gateway, grants, journal, lease, wire
+from . import (
+    backoff,
+    canvas,
+    chat,
+    claims,
+    delivery,
+    errors,
+    gateway,
+    grants,
+    journal,
+    lease,
+    realtime,
+    terminal,
+    wire,
+)
 from ._net.transport import Transport
 from .errors import BeeOSError, OperationError
 from .harness import Call, Harness, Prompt
@@ -13,6 +27,6 @@ __all__ = [
     "Harness", "Call", "Prompt", "Transport",
     "BeeOSError", "OperationError",
     "Key", "keygen", "load_key", "canonical_json",
-    "lease", "delivery", "chat", "gateway",
+    "lease", "delivery", "chat", "terminal", "canvas", "gateway", "realtime",
     "claims", "grants", "journal", "backoff", "errors", "wire",
 ]  # fmt: skip

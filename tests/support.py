@@ -1,7 +1,9 @@
 """Helpers that several test modules share."""
 
 import json
+import math
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -48,6 +50,29 @@ def golden(name, value):
         path.parent.mkdir(exist_ok=True)
         path.write_text(text, "utf-8")
     assert text == path.read_text("utf-8")
+
+
+def random_json(rng, depth=4):
+    def text():
+        planes = (0x20, 0x80, 0x800, 0xD800)
+        high = [rng.randrange(0xE000, 0x10000), rng.randrange(0x10000, 0x110000)]
+        codes = [rng.randrange(rng.choice(planes)) for _ in range(3)] + high
+        return "".join(map(chr, rng.sample(codes, rng.randrange(4))))
+
+    kind = rng.randrange(8 if depth else 6)
+    if kind == 6:
+        return [random_json(rng, depth - 1) for _ in range(rng.randrange(4))]
+    if kind == 7:
+        return {text(): random_json(rng, depth - 1) for _ in range(rng.randrange(5))}
+    bits = struct.unpack("d", rng.getrandbits(64).to_bytes(8, "little"))[0]
+    near = round(rng.uniform(-9, 9), rng.randrange(17)) * 10.0 ** rng.randrange(-9, 24)
+    whole = rng.randrange(-(2**53) + 1, 2**53) >> rng.randrange(53)
+    plain = rng.choice([None, True, False, 0, -0.0])
+    return (bits if math.isfinite(bits) else 1.5, near, whole, text(), plain, text())[kind]
+
+
+def random_bytes(rng, count):
+    return bytes(rng.getrandbits(rng.choice([7, 8])) for _ in range(count))
 
 
 def runner(*args, input="", **options):

@@ -13,6 +13,7 @@ import pytest
 import requests
 
 from beeos import Transport, gateway, load_key
+from beeos._net.link import dial
 from beeos.errors import NetworkError
 from beeos_localcloud._testbed import Testbed
 from support import TEXT, runner
@@ -97,11 +98,12 @@ def test_a_prompt_and_an_output_file_go_over_tls(cloud, trusted):
 
 def test_a_sessions_proxy_carries_everything(cloud, trusted, proxy):
     session, ports = proxy
-    cloud.serve(lambda prompt: "tunnelled", session=session)
+    cloud.serve(lambda prompt: "tunnelled", session=session, terminal="cat")
+    cloud.type("over wss\n")
+    cloud.wait_until(lambda: cloud.screen.count(b"over wss") == 2)
+    urls = (cloud.gateway_url, cloud.message_url, cloud._sockets.url)
     assert cloud.prompt("hi").wait().text == "tunnelled"
-    assert set(ports) == {
-        int(url.rpartition(":")[2]) for url in (cloud.gateway_url, cloud.message_url)
-    }
+    assert set(ports) == {int(url.rpartition(":")[2]) for url in urls}
 
 
 def test_an_unknown_ca_fails_at_once_with_its_cause(cloud):
@@ -124,3 +126,15 @@ def test_a_certificate_for_another_host_is_refused(cloud, trusted):
     url = cloud.gateway_url.replace("127.0.0.1", "localhost")
     with pytest.raises(NetworkError, match=r"certificate is refused.*localhost"):
         gateway.Client(Transport(key=load_key(cloud.key_file), gateway_url=url)).files.list()
+
+
+def test_a_socket_checks_certificates_as_http_does(cloud, certificates, monkeypatch):
+    def connect():
+        transport = Transport(key=load_key(cloud.key_file), gateway_url=cloud.gateway_url)
+        return dial(transport, cloud._sockets.url + "/agent", {}, threading.Event(), 100)
+
+    with pytest.raises(NetworkError, match="certificate is refused"):
+        connect()
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificates / "ca.pem"))
+    with connect().socket as secured:
+        assert secured.version().startswith("TLS")

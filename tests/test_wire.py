@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import random
-import struct
 from decimal import Decimal
 
 import pytest
@@ -15,28 +14,9 @@ from beeos.errors import ConfigError, LimitError, ProtocolError
 from beeos.wire import _answers, _assumed, _json, _lease, _methods, _routes, _signing, _time
 from beeos.wire._canonical import domain_hash
 from beeos_localcloud import _auth
-from support import INSTANCE, KEY, NONCE, NOW, TESTDATA, VECTORS, golden
+from support import INSTANCE, KEY, NONCE, NOW, TESTDATA, VECTORS, golden, random_json
 
 PROOF = {*_auth.PROOF_FIELDS.split(), "signature"}
-
-
-def random_json(rng, depth=4):
-    def text():
-        planes = (0x20, 0x80, 0x800, 0xD800)
-        high = [rng.randrange(0xE000, 0x10000), rng.randrange(0x10000, 0x110000)]
-        codes = [rng.randrange(rng.choice(planes)) for _ in range(3)] + high
-        return "".join(map(chr, rng.sample(codes, rng.randrange(4))))
-
-    kind = rng.randrange(8 if depth else 6)
-    if kind == 6:
-        return [random_json(rng, depth - 1) for _ in range(rng.randrange(4))]
-    if kind == 7:
-        return {text(): random_json(rng, depth - 1) for _ in range(rng.randrange(5))}
-    bits = struct.unpack("d", rng.getrandbits(64).to_bytes(8, "little"))[0]
-    near = round(rng.uniform(-9, 9), rng.randrange(17)) * 10.0 ** rng.randrange(-9, 24)
-    whole = rng.randrange(-(2**53) + 1, 2**53) >> rng.randrange(53)
-    plain = rng.choice([None, True, False, 0, -0.0])
-    return (bits if math.isfinite(bits) else 1.5, near, whole, text(), plain, text())[kind]
 
 
 def nested(depth):

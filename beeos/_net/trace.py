@@ -28,8 +28,13 @@ def exchange(
     )
 
 
+def frame(socket: str, message: str | bytes) -> None:
+    if log.isEnabledFor(TRACE):
+        log.log(TRACE, "%s <- %s", socket, shown(message, []))
+
+
 def shown(body: object, secrets: list[str], *, opaque: bool = False) -> str:
-    if not isinstance(body, bytes):
+    if not isinstance(body, (str, bytes)):
         return "-"
     if not opaque:
         try:

@@ -14,6 +14,7 @@ from ..wire import _assumed
 from ..wire._assumed import Invocation
 from ..wire._methods import CANCEL
 from ..wire._redact import redact
+from ..wire._types import Message
 from ._roster import Roster
 from ._run import MAX_TRIES, Run
 from ._services import Handler, Services, log, operation_log
@@ -52,7 +53,16 @@ class Dispatcher:
             self._services.fail(error)
             ticket.release()
 
-    def cancel(self, conversation_id: str | None, target: str | None) -> bool:
+    def intercept(self, message: Message) -> bool:
+        """Act on a realtime message if it is a cancel."""
+        if message.get("type") != "chat_cancel":
+            return False
+        target = _assumed.chat_cancel_target(message)
+        if target:
+            self._cancel(None, target)
+        return True
+
+    def _cancel(self, conversation_id: str | None, target: str | None) -> bool:
         """Cancel the prompt that `target` names, or else the conversation's running one."""
         if target:
             self._cancelled[conversation_id, target] = None
@@ -61,7 +71,7 @@ class Dispatcher:
         for run in self._roster.runs():
             prompt = run.invocation
             here = prompt.reply_id and conversation_id in (None, prompt.conversation_id)
-            if here and (not target or target in _assumed.prompt_ids(prompt)) and _cancel(run):
+            if here and (not target or target in _assumed.prompt_ids(prompt)) and _stop(run):
                 return True
         return False
 
@@ -88,7 +98,7 @@ class Dispatcher:
             ticket.release()
             return
         if invocation.method == CANCEL:
-            found = self.cancel(
+            found = self._cancel(
                 invocation.conversation_id, _assumed.cancel_target(invocation.params)
             )
             self._roster.add(run, handler)
@@ -96,11 +106,11 @@ class Dispatcher:
                 run.end(_assumed.success({"cancelled": found}))
         elif self._cancelled_early(invocation):
             self._roster.add(run, None)
-            _cancel(run)
+            _stop(run)
         else:
             self._roster.add(run, handler)
             if self._cancelled_early(invocation):  # a realtime cancel came in between
-                _cancel(run)
+                _stop(run)
 
     def _admit(self, run: Run, handler: Handler | None) -> None:
         """Raises OperationError to refuse, and GrantError to leave the delivery for later."""
@@ -139,5 +149,5 @@ class Dispatcher:
         ticket.ack()
 
 
-def _cancel(run: Run) -> bool:
+def _stop(run: Run) -> bool:
     return run.fail("OPERATION_CANCELLED", "the prompt was cancelled")

@@ -10,7 +10,7 @@ import threading
 from functools import partial
 from typing import Any, Callable, Iterator, TypeVar
 
-from .. import chat, delivery, gateway, grants, lease
+from .. import canvas, chat, delivery, gateway, grants, lease, realtime, terminal
 from .._net.transport import Transport
 from .._threads import spawn
 from ..delivery._intake import Intake, Ticket
@@ -21,6 +21,7 @@ from ..wire._assumed import Invocation
 from ..wire._methods import CANCEL, PROMPT, check_method
 from . import _settings
 from ._dispatch import Dispatcher
+from ._health import HealthServer
 from ._roster import Roster
 from ._services import Handler, Services, ThreadLease, log
 
@@ -45,6 +46,7 @@ class Harness:
             capabilities=given.capabilities,
             handler_identity=given.handler_identity,
             save_identity=given.journal == "disk",
+            connection_status=(lambda: self.realtime.state) if given.realtime else None,
             fenced_retry=given.fenced_retry,
             contract_revision=given.contract_revision,
             manifest_digest=given.manifest_digest,
@@ -53,6 +55,10 @@ class Harness:
         self.delivery = delivery.Client(transport, self._thread_lease)
         self.chat = chat.Client(transport, self._thread_lease, delivery_key=given.delivery_key)
         self.gateway = gateway.Client(transport, self._thread_lease)
+        self.realtime = realtime.Client(transport, self.lease)
+        self.terminal = terminal.Client(transport, self.lease)
+        self.canvas = canvas.Client(transport, self.lease)
+        self._shell = terminal.Shell(self.terminal, given.terminal) if given.terminal else None
         self._verifier = grants.Verifier(transport, strict=given.grants == "require")
         self._handlers: dict[str, Handler] = {}
         self._roster = Roster(given.workers, given.cancel_grace)
@@ -84,6 +90,29 @@ class Harness:
         """Handle chat prompts: `@harness.on_prompt` or `@harness.on_prompt(idempotent=True)`."""
         register = self.on(PROMPT, idempotent=idempotent)
         return register(function) if function else register
+
+    def on_message(self, listener: _Function) -> _Function:
+        """With `realtime`, call `listener(message)` for each new message but a `chat_cancel`."""
+        return self.realtime.on_message(listener)
+
+    def stats(self) -> dict[str, Any]:
+        """The numbers that /metrics serves."""
+        held, runs, stuck = self.lease._valid(), self._roster.runs(), self._roster.stuck
+        # Replacements keep the pool whole until as many again are stuck.
+        healthy = self._fatal is None and stuck < 2 * self._settings.workers
+        sockets = (self.realtime, self.terminal, self.canvas)
+        return {
+            "healthy": healthy,
+            "ready": healthy and held is not None and not self._stopping,
+            "lease_epoch": int(held.runtime_epoch) if held else 0,
+            "leases_total": self.lease._acquired,
+            "operations_held": len(runs),
+            "handlers_running": sum(run.in_handler for run in runs),
+            "handlers_stuck": stuck,
+            "operations_total": dict(self._roster.outcomes),
+            "sockets_connected": {each._name: each.state == "connected" for each in sockets},
+            "clock_offset_seconds": self._transport._clock.offset,
+        }
 
     def run(self) -> None:
         """Serve until `stop()`, SIGTERM or Ctrl-C. Raises the error that ended it, if one did."""
@@ -141,8 +170,13 @@ class Harness:
         journal = Journal(given.state_dir if given.journal == "disk" else None)
         shutdown.callback(journal.close)
 
+        if given.health_port is not None:
+            self._health = HealthServer(given.health_host, given.health_port, self.stats)
+            shutdown.callback(self._health.close)
+            log.info("serving /healthz, /readyz and /metrics on %s:%d", *self._health.address)
+
         methods = {*self._handlers, *([CANCEL] if PROMPT in self._handlers else [])}
-        self.lease._advertise(methods, given.capabilities)
+        self.lease._advertise(methods, [*given.capabilities, *["terminal"] * bool(self._shell)])
         self.lease._watchers.append(self._on_lease)
         shutdown.callback(self.lease._watchers.remove, self._on_lease)
         self.lease.start()
@@ -159,6 +193,7 @@ class Harness:
         shutdown.callback(roster.close)
 
         self._dispatcher = Dispatcher(services, roster, self._handlers, self._check_grant)
+        self._start_sockets(shutdown)
         intake = Intake(
             self.delivery,
             self.lease,
@@ -173,6 +208,18 @@ class Harness:
         shutdown.callback(intake.close)
         shutdown.callback(roster.drain, given.drain_timeout, idempotent)
         shutdown.callback(intake.pause)
+
+    def _start_sockets(self, shutdown: contextlib.ExitStack) -> None:
+        for socket in (self.realtime, self.terminal, self.canvas):
+            socket._stopped = False  # a harness may be started again
+            shutdown.callback(socket.stop)
+        self.realtime._intercept = self._dispatcher.intercept
+        if self._settings.realtime:
+            self.realtime.start()
+        if self._shell:
+            shutdown.enter_context(self._shell)
+        if self.canvas._wanted:
+            self.canvas.start()
 
     def _check_grant(self, ticket: Ticket, invocation: Invocation) -> None:
         grant = ticket.delivery.get("executionGrant")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import io
 import json
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Iterator
 
 from beeos import Harness, Prompt
+from beeos.errors import ConfigError
 from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
 
@@ -36,7 +38,11 @@ def main(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="beeos-chat-"))
         cloud = stack.enter_context(Testbed(Path(folder)))
-        harness = cloud.serve(load_agent(args, {**args.flags, **cloud.settings}, _built_in))
+        harness = load_agent(args, {**args.flags, **cloud.settings}, _built_in)
+        sockets = harness._settings.realtime or harness._settings.terminal
+        if sockets and not importlib.util.find_spec("websockets"):
+            raise ConfigError("the local cloud's sockets need websockets: pip install '.[local]'")
+        cloud.serve(harness)
         for line in _lines():
             if line.strip() == "/quit":
                 break

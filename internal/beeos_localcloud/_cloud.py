@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from . import _records
 from ._auth import Auth
+from ._canvas import Canvas
 from ._chat import Chat, Message
 from ._claims import Claims
 from ._control import Control
@@ -21,9 +22,12 @@ from ._gateway import Gateway
 from ._grants import Grants
 from ._leases import Leases
 from ._operations import Ledger, Operations
+from ._realtime import Realtime
 from ._records import Operation
 from ._router import Router
 from ._server import Server
+from ._sockets import Sockets, send_to_all
+from ._terminal import Terminal
 
 __all__ = ["LocalCloud", "Operation"]
 
@@ -61,8 +65,14 @@ class LocalCloud:
         self._files = Files(world, self._operations)
         signing = importlib.util.find_spec("cryptography") if grants is None else grants
         self._grants = Grants(world) if signing else None
+        self._sockets = Sockets(world, tls)
+        self._realtime = Realtime(self._sockets, self._leases)
+        self._terminal = Terminal(self._sockets, self._auth, self._leases)
+        self._canvas = Canvas(self._sockets, self._auth)
+        self._chat.on_created = self.publish
         parts = [self, self._leases, self._operations, self._chat, self._control, self._gateway]
         parts += [self._files, self._grants, Claims(self._leases, self._operations)]
+        parts += [self._realtime, self._terminal, self._canvas]
         self._router = Router(world, self._auth, self._leases, parts)
         self._servers: list[Server] = []
         self.agent_id, self.delivery_key = self._gateway.agent_id, self._control.delivery_key
@@ -79,6 +89,7 @@ class LocalCloud:
             self._world.changed.notify_all()
         while self._servers:
             self._servers.pop().close()
+        self._sockets.close()
         self._files.close()
 
     def __enter__(self) -> Self:
@@ -159,7 +170,31 @@ class LocalCloud:
         """What redeeming this resource gives: bytes or JSON."""
         self._files.resources[kind, ref] = content
 
+    def publish(self, message: Json) -> None:
+        """Announce a message row on the realtime socket, as a user's own messages are."""
+        self._realtime.publish({"type": "message.created", "data": {"message": message}})
+
+    def type(self, keys: str | bytes) -> None:
+        """Type into the terminal, once it is connected."""
+        send_to_all(self.wait_until(lambda: list(self._terminal.connections)), keys)
+
+    def draw(self, canvas_id: str, payload: bytes) -> None:
+        """Send a payload to a canvas, once it is joined."""
+        self._canvas.draw(canvas_id, payload)
+
     # Looking
+
+    @property
+    def screen(self) -> bytes:
+        """What the terminal has sent."""
+        with self._world.changed:
+            return bytes(self._terminal.screen)
+
+    @property
+    def drawn(self) -> list[tuple[str, bytes]]:
+        """The canvas ids and payloads that harnesses have sent."""
+        with self._world.changed:
+            return list(self._canvas.drawn)
 
     def wait_until(self, condition: Callable[[], _T], timeout: float | None = 20) -> _T:
         """Wait for something that a request to this cloud makes true. Raises TimeoutError."""
@@ -202,6 +237,11 @@ class LocalCloud:
 
     def expire_lease(self) -> None:
         self._change_lease(expires=self._world.now() - 10)
+
+    def drop_socket(self, name: str, code: int | None = None) -> None:
+        """Cut "realtime", "terminal" or "canvas" once it is connected, or close it with `code`."""
+        sockets = {"realtime": self._realtime, "terminal": self._terminal, "canvas": self._canvas}
+        sockets[name].drop(code)
 
     def duplicate(self, operation: Operation) -> None:
         """Deliver an operation once more, under a new delivery id."""

@@ -1,0 +1,214 @@
+"""One WebSocket connection that never blocks, used by one thread.
+
+websocket-client does the handshake and the framing. The connection under it comes from the HTTP
+adapter, so proxy, CA and client certificate are HTTP's by construction.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import ssl
+import threading
+from typing import Any, Iterator
+from urllib.parse import urlsplit
+
+import requests
+import websocket
+from websocket import ABNF
+
+from ..errors import ApiError, BeeOSError, ConfigError, LimitError, NetworkError, ProtocolError
+from ..wire._routes import split_url
+from .adapter import Way
+from .clock import steady
+from .flight import Flight
+from .response import NETWORK_FAILURES, network_error
+from .transport import Transport
+
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_MAX_HANDSHAKE = 65_536
+
+
+class _Starved(Exception):
+    """No more bytes for now. The library's frame reader resumes where it stopped."""
+
+
+class Decoder:
+    """Bytes in; whole messages and control frames out, as an opcode and its data."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._frames = websocket.frame_buffer(self._take, True)  # UTF-8 is checked below
+        self._data, self._at = b"", 0
+        self._opcode, self._fragments = 0, bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, Any]]:
+        self._data, self._at = data, 0
+        try:
+            while True:
+                frame = self._frames.recv_frame()
+                opcode, payload = frame.opcode, frame.data
+                if opcode < ABNF.OPCODE_CLOSE and not (frame.fin and opcode and not self._opcode):
+                    opcode, payload = self._assemble(opcode, payload, bool(frame.fin))
+                if opcode:
+                    yield opcode, payload.decode() if opcode == ABNF.OPCODE_TEXT else payload  # type: ignore[union-attr]
+        except _Starved:
+            return
+        except (websocket.WebSocketException, UnicodeDecodeError) as error:
+            raise ProtocolError(f"a malformed WebSocket frame ({type(error).__name__})") from None
+
+    def _assemble(self, opcode: int, payload: Any, last: bool) -> tuple[int, bytes]:
+        if bool(opcode) == bool(self._opcode):
+            raise ProtocolError("WebSocket fragments are out of order")
+        self._opcode = self._opcode or opcode
+        self._fragments += payload
+        if not last:
+            return 0, b""
+        whole = self._opcode, bytes(self._fragments)
+        self._opcode, self._fragments = 0, bytearray()
+        return whole
+
+    def _take(self, count: int) -> bytes:
+        # The length is known before its payload is asked for, so nothing large is ever read.
+        if (self._frames.length or 0) + len(self._fragments) > self._limit:
+            raise LimitError(f"a message is over the limit of {self._limit} bytes")
+        chunk = self._data[self._at : self._at + count]
+        if not chunk:
+            raise _Starved
+        self._at += len(chunk)
+        return chunk
+
+
+class Link:
+    def __init__(self, sock: socket.socket, limit: int) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.unsent = bytearray()
+        self.heard_at = self.wrote_at = steady()
+        self.close_code: int | None = None
+        self._decoder = Decoder(limit)
+
+    def send(self, message: str | bytes) -> None:
+        self._frame(message, ABNF.OPCODE_TEXT if isinstance(message, str) else ABNF.OPCODE_BINARY)
+
+    def ping(self) -> None:
+        self._frame(b"", ABNF.OPCODE_PING)
+
+    def say_goodbye(self) -> None:
+        self._frame((1000).to_bytes(2, "big"), ABNF.OPCODE_CLOSE)
+
+    def flush(self) -> None:
+        try:
+            while self.unsent:
+                del self.unsent[: self.socket.send(self.unsent)]
+                self.wrote_at = steady()
+        except _WOULD_BLOCK:
+            pass
+        except OSError:
+            self.unsent.clear()  # the next read says why: a close code may still be waiting
+
+    def read(self) -> Iterator[str | bytes]:
+        """The messages that have come. Raises NetworkError at the connection's end."""
+        try:
+            data = self.socket.recv(262_144)  # more than a TLS record, so none is left half read
+        except _WOULD_BLOCK:
+            return
+        except OSError as error:
+            raise NetworkError(f"the connection broke: {error}", transient=True) from None
+        if not data:
+            raise NetworkError("the connection was dropped", transient=True)
+        self.heard_at = steady()
+        for opcode, payload in self._decoder.feed(data):
+            if opcode == ABNF.OPCODE_PING:
+                self._frame(payload, ABNF.OPCODE_PONG)
+            elif opcode == ABNF.OPCODE_CLOSE:
+                self.close_code = int.from_bytes(payload[:2], "big") or 1005
+                self._frame(payload[:2], ABNF.OPCODE_CLOSE)
+                self.flush()
+                said = f"{self.close_code} {payload[2:].decode(errors='replace')!r}"
+                raise NetworkError(f"closed with {said}", code=str(self.close_code), transient=True)
+            elif opcode != ABNF.OPCODE_PONG:
+                yield payload
+
+    def _frame(self, data: str | bytes, opcode: int) -> None:
+        if not self.unsent:
+            self.wrote_at = steady()
+        self.unsent += ABNF.create_frame(data, opcode).format()
+
+
+class _Handshaking:
+    """The socket as the library's handshake sees it: under the flight, and bounded."""
+
+    def __init__(self, sock: socket.socket, flight: Flight) -> None:
+        self._sock, self._flight, self._room = sock, flight, _MAX_HANDSHAKE
+        self.gettimeout, self.close = sock.gettimeout, sock.close
+
+    def send(self, data: bytes) -> int:
+        self._sock.settimeout(self._flight.left())
+        self._sock.sendall(data)
+        return len(data)
+
+    def recv(self, count: int) -> bytes:
+        self._sock.settimeout(self._flight.left())
+        data = self._sock.recv(min(count, self._room))
+        self._room -= len(data)
+        return data
+
+
+def dial(
+    transport: Transport, url: str, headers: dict[str, str], stop: threading.Event, limit: int
+) -> Link:
+    scheme, _, rest = url.strip().partition("://")
+    if scheme.lower() not in ("ws", "wss") or not rest.isprintable() or " " in rest:
+        raise ProtocolError("a socket's URL must be wss:// or ws://, with no spaces")
+    origin, target = split_url(f"{scheme.lower().replace('ws', 'http')}://{rest}")
+    flight, failure = transport._take_off(min(transport._timeout, 15), stop), None
+    with contextlib.ExitStack() as undo, flight:
+        try:
+            connection = _connection(transport._way(origin), origin, undo)
+            flight.watch(connection.sock)
+            _upgrade(_Handshaking(connection.sock, flight), f"ws{origin[4:]}{target}", headers)
+            link = Link(connection.sock, limit)
+            undo.pop_all()
+            return link
+        except BeeOSError:
+            raise
+        except (*NETWORK_FAILURES, websocket.WebSocketException) as error:
+            failure = network_error("dialling", error, flight)
+        finally:
+            transport._land(flight)
+    raise failure
+
+
+def _connection(way: Way, origin: str, undo: contextlib.ExitStack) -> Any:
+    adapter, proxy, url = way.adapter, way.proxies.get("all", ""), urlsplit(origin)
+    if proxy.lower().startswith("https:") or not hasattr(adapter, "poolmanager"):
+        raise ConfigError("sockets need an HTTPAdapter, and an http:// or SOCKS proxy if any")
+    if hasattr(adapter, "get_connection_with_tls_context"):  # requests 2.32 and later
+        request = requests.Request("GET", origin).prepare()
+        pool = adapter.get_connection_with_tls_context(request, way.verify, way.proxies, way.cert)
+    else:
+        pool = adapter.get_connection(origin, way.proxies)
+    adapter.cert_verify(pool, origin, way.verify, way.cert)
+    connection = pool._new_conn()
+    undo.callback(connection.close)
+    if proxy and not proxy.lower().startswith("socks"):
+        port = url.port or (443 if url.scheme == "https" else 80)
+        connection.set_tunnel(url.hostname, port, headers=adapter.proxy_headers(proxy))
+    connection.connect()
+    return connection
+
+
+def _upgrade(sock: _Handshaking, url: str, headers: dict[str, str]) -> None:
+    client: Any = websocket.WebSocket()
+    try:
+        client.connect(url, socket=sock, header=headers, suppress_origin=True, redirect_limit=0)
+        status = client.getstatus()
+    except websocket.WebSocketBadStatusException as error:
+        status = error.status_code  # its text quotes the whole answer, so that is left behind
+    except websocket.WebSocketException:
+        status = client.getstatus()
+        if not status:
+            raise
+    if status != 101:
+        raise ApiError(f"the upgrade was answered with {status}", status=status, transient=True)

@@ -1,0 +1,78 @@
+"""The authenticated socket to the terminal bridge. Any thread may send or receive."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from typing import TYPE_CHECKING
+
+from .. import backoff, gateway, lease
+from .._net import trace
+from .._net.caller import ONCE
+from .._net.clock import steady
+from .._net.socket_loop import Refused, Socket
+from .._net.transport import Transport
+from ..wire import _frames
+from ..wire._json import utf8
+
+if TYPE_CHECKING:
+    from .._net.link import Link
+
+
+class Client(Socket):
+    """With no `url`, the gateway is asked for the bridge of `region` before each dial."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        leases: lease.Client,
+        *,
+        url: str | None = None,
+        region: str | None = None,
+        auth_timeout: float = 10.0,
+        reconnect: backoff.BackoffPolicy = backoff.RECONNECT,
+    ) -> None:
+        super().__init__("terminal", transport, leases, reconnect)
+        self._gateway, self._region = gateway.Client(transport), region
+        self._url, self._auth_timeout = url and _frames.terminal_url(url), auth_timeout
+        self._received = bytearray()  # guarded by `_changed`
+
+    def send(self, data: str | bytes) -> None:
+        """Queue output: text as a text frame, bytes as a binary one."""
+        raw = utf8(data) if isinstance(data, str) else bytes(data)
+        self._enqueue(raw.decode() if isinstance(data, str) else raw, len(raw))
+
+    def receive(self, timeout: float | None = None) -> bytes:
+        """All the input that has come. Empty after `timeout`, or once the client is stopped."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._received or self._stopped, timeout)
+            data = bytes(self._received)
+            self._received.clear()
+        self._inbox.count(-len(data))
+        return data
+
+    def _target(self) -> tuple[str, dict[str, str]]:
+        bridge = self._gateway._under(None, self._over, ONCE).bridge
+        return self._url or _frames.terminal_url(bridge.config(self._region)["url"]), {}
+
+    def _greet(self, link: Link) -> None:
+        key, now = self._transport._key, self._transport._clock.now()
+        self._expect_by = steady() + self._auth_timeout
+        link.send(
+            _frames.terminal_auth(key, self._leases.current(), now=now, nonce=str(uuid.uuid4()))
+        )
+
+    def _receive(self, link: Link, message: str | bytes) -> None:
+        if self.state == "connected":
+            data = message.encode() if isinstance(message, str) else message
+            self._inbox.count(len(data))
+            with self._changed:
+                if not self._received:
+                    self._changed.notify_all()
+                self._received += data
+        elif _frames.is_auth_ok(message):
+            self._expect_by = math.inf
+            self._connected()
+        else:
+            said = trace.shown(message, [self._leases.current().credential])[:300]
+            raise Refused(f"the bridge refused the auth frame: {said}", code="auth_refused")

@@ -1,0 +1,142 @@
+"""`harness-runner doctor`. It never registers, so it cannot fence a live harness."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Callable, Iterator, Tuple
+from urllib.parse import urlsplit
+
+from beeos import BeeOSError, Harness, Transport, gateway, journal, load_key
+from beeos._net.adapter import is_loopback
+from beeos._net.clock import steady
+from beeos.errors import ApiError, ConfigError, GrantError
+from beeos.harness import _settings
+from beeos.journal._folder import claim
+from beeos.lease import _identity
+
+_Findings = Iterator[Tuple[str, str]]
+_TIMEOUT = 5.0
+_ADVICE = {
+    "certificate": "For a private CA set REQUESTS_CA_BUNDLE; also check this machine's date",
+    "timeout": "Check the URL, the firewall and HTTPS_PROXY",
+}
+
+
+def main(args: argparse.Namespace) -> int:
+    failed = []
+
+    def check(name: str, findings: Callable[[], _Findings]) -> bool:
+        try:
+            for level, text in findings():
+                print(f"{level:4}  {name}: {text}")
+            return True
+        except BeeOSError as error:
+            failed.append(error)
+            for line in str(error).splitlines():
+                print(f"FAIL  {name}: {line}")
+            return False
+
+    given = {**_settings.from_environment(), **args.flags}
+    if check("settings", lambda: _check_settings(given)):
+        settings = _settings.resolve(given)
+        has_key = check("key", lambda: _check_key(settings.key_file))
+        check("state", lambda: _check_state(settings))
+        if has_key:
+            harness = Harness(**given)
+            with harness._transport as transport:
+                reached = check("gateway", lambda: _reach(transport, "gateway"))
+                check("message service", lambda: _reach(transport, "message"))
+                if reached:
+                    check("clock", lambda: _check_clock(transport))
+                    check("signature", lambda: _check_signature(transport))
+                    check("grant keys", lambda: _check_grant_keys(harness))
+    if failed:
+        print(f"harness-runner: {len(failed)} of the checks failed", file=sys.stderr)
+    return 2 if any(isinstance(error, ConfigError) for error in failed) else int(bool(failed))
+
+
+def _check_settings(given: dict[str, object]) -> _Findings:
+    settings = _settings.resolve(given)
+    yield "ok", f"instance {settings.instance_id}"
+    for url in map(urlsplit, (settings.gateway_url, settings.message_url)):
+        if url.scheme == "http" and not is_loopback(url.hostname or ""):
+            yield "warn", f"{url.netloc} is plain http, so credentials travel in the clear"
+
+
+def _check_key(path: Path) -> _Findings:
+    yield "ok", f"public key {base64.b64encode(load_key(path).public_key).decode()}"
+    if os.name == "posix" and path.stat().st_mode & 0o007:
+        yield "warn", f"other users can read it; run chmod 600 {path}"
+
+
+def _check_state(settings: _settings.Settings) -> _Findings:
+    folder = settings.state_dir
+    identity = _identity.load(folder)
+    known = f"generation {identity.journalGeneration}" if identity else "no identity yet"
+    if settings.journal == "memory":
+        yield "warn", "the journal is in memory, so a restart may run a handler again"
+        return
+    nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise BeeOSError(f"{folder} cannot be written; choose another with --state-dir")
+    yield "ok", f"{folder}, {known}"
+    if (folder / "lock").exists():
+        try:
+            claim(folder).close()
+        except BeeOSError as error:
+            if error.code != "in_use":
+                raise
+            yield "ok", "a harness is running on it"
+    states = Counter(entry.state for entry in journal.unsettled(folder))
+    if states["refused"] or states["abandoned"]:
+        counts = f"{states['refused']} refused and {states['abandoned']} abandoned operations"
+        yield "warn", f"the journal keeps {counts}; beeos.journal.unsettled() lists them"
+
+
+def _reach(transport: Transport, service: str) -> _Findings:
+    """Any answer will do, so the request carries no credential."""
+    (origin, prefix), began = transport._services[service], steady()
+    try:
+        answer = transport._send(
+            origin, "GET", origin, prefix + "/", {}, None, timeout=_TIMEOUT, stop=None
+        )
+    except ConfigError:
+        raise
+    except BeeOSError as error:
+        advice = _ADVICE.get(str(error.code), "Check the URL, DNS and HTTPS_PROXY")
+        raise BeeOSError(f"{error}. {advice}") from None
+    transport._clock.learn(answer.headers.get("Date"), steady() - began)
+    yield "ok", f"{origin} answers" + (", with a good certificate" if "https" in origin[:5] else "")
+
+
+def _check_clock(transport: Transport) -> _Findings:
+    offset = transport._clock.offset
+    if abs(offset) > 30:
+        yield "warn", f"{abs(offset):.0f} s from Cloud's. The harness corrects for it; set up NTP"
+    else:
+        yield "ok", "agrees with Cloud's"
+
+
+def _check_signature(transport: Transport) -> _Findings:
+    try:
+        gateway.Client(transport).files.list()
+        yield "ok", "the gateway accepts this key"
+    except ApiError as error:
+        if error.status == 401 or 300 <= (error.status or 0) < 400:
+            raise BeeOSError(
+                f"{error}. Check the URL, and that this key is bound in Cloud"
+            ) from None
+        yield "warn", f"could not be checked ({error}). Is this the Agent Gateway's URL?"
+
+
+def _check_grant_keys(harness: Harness) -> _Findings:
+    if harness._settings.grants != "off":
+        try:
+            yield "ok", f"{len(harness._verifier.grant_keys.fingerprints())} usable"
+        except GrantError as error:
+            yield "warn", f"{error}. Deliveries with a grant will wait for it, unless --grants off"
