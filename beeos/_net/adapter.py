@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,10 +20,39 @@ _POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
 
 
 class _Adapter(HTTPAdapter):
+    """Serves one origin with fixed settings, so what requests works out per call is done once."""
+
+    _pool: Any = None
+    _prepared: Any = None
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        self._pool = self._pool or super().get_connection_with_tls_context(*args, **kwargs)
+        return self._pool
+
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         # The one step that sees the pool in every version of requests.
-        conn.ConnectionCls = under_flights(conn.ConnectionCls)
-        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
+        if conn is not self._prepared:
+            conn.ConnectionCls = under_flights(conn.ConnectionCls)
+            super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
+            self._prepared = conn
+
+    def request_url(self, request: Any, proxies: Any) -> Any:
+        if proxies:
+            return super().request_url(request, proxies)
+        return "/" + request.url.split("/", 3)[3]
+
+    def close(self) -> None:
+        super().close()
+        if self._pool:
+            self._pool.close()  # urllib3 2 leaves that to the garbage collector
+
+
+class _PlainAdapter(_Adapter):
+    """With no user's adapter to look at it, a `requests.Response` and its cookies are waste."""
+
+    def build_response(self, req: Any, resp: Any) -> Any:
+        # We read only `raw`. The rest is what the `responses` library looks at.
+        return SimpleNamespace(raw=resp, request=req, status_code=resp.status, headers=resp.headers)
 
 
 class Way(NamedTuple):
@@ -61,7 +91,7 @@ def _private_copy(adapter: Any) -> Any:
     if not isinstance(adapter, HTTPAdapter):
         return adapter
     theirs = type(adapter)
-    kind = _Adapter if theirs is HTTPAdapter else type(theirs.__name__, (theirs, _Adapter), {})
+    kind = _PlainAdapter if theirs is HTTPAdapter else type(theirs.__name__, (theirs, _Adapter), {})
     copy: Any = object.__new__(kind)
     vars(copy).update(vars(adapter), proxy_manager={}, max_retries=Retry(0, read=False))
     copy.init_poolmanager(1, _POOL_SIZE, block=False)

@@ -21,6 +21,7 @@ from urllib3.connection import HTTPConnection
 from .clock import steady
 
 _CONNECT_TIMEOUT = 10.0
+_SLACK = 0.1  # seconds by which a deadline may be overrun
 _local = threading.local()
 
 
@@ -48,6 +49,12 @@ class Flight:
         if left <= 0:
             raise socket.timeout("timed out")
         return left
+
+    def limit(self, sock: socket.socket) -> None:
+        """Keep the next wait within the deadline. Setting a timeout costs a thread switch."""
+        left = self.left()
+        if not 0 <= (sock.gettimeout() or 0) - left < _SLACK:
+            sock.settimeout(left)
 
     def watch(self, sock: Any) -> None:
         self._socket = getattr(sock, "socket", sock)  # TLS inside TLS wraps the real one
@@ -94,7 +101,7 @@ class _TimedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int | None:
-        self._sock.settimeout(self._flight.left())
+        self._flight.limit(self._sock)
         return self._file.readinto(buffer)
 
     def close(self) -> None:
@@ -113,17 +120,31 @@ class _TimedResponse(http.client.HTTPResponse):
 
 class _Connection(HTTPConnection):
     response_class = _TimedResponse
+    _gathered: list[bytes] | None = None
 
     def _new_conn(self) -> socket.socket:
         flight: Flight = _local.flight
         return flight.connect(self._dns_host, self.port, self.socket_options)
 
+    def request(self, method: str, url: str, body: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Head and body leave in one write, and so in one packet."""
+        gathered = self._gathered = [] if isinstance(body, bytes) else None
+        try:
+            super().request(method, url, body, *args, **kwargs)
+        finally:
+            self._gathered = None
+        if gathered:
+            self.send(b"".join(gathered))
+
     def send(self, data: Any) -> None:
+        if self._gathered is not None:
+            self._gathered.append(data)
+            return
         if self.sock is None:
             self.connect()
         assert self.sock is not None
         _local.flight.watch(self.sock)
-        self.sock.settimeout(_local.flight.left())
+        _local.flight.limit(self.sock)
         super().send(data)
 
 
