@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip -q
 INTERNAL := PYTHONPATH=internal $(BIN)/python -m
 
-.PHONY: help demo test lint golden chaos interop bench bundle clean
+.PHONY: help demo test lint golden chaos interop installs bench bundle clean
 
 help: ## list these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.plain ## chat with an agent through the local cloud (ARGS=bot.py:answer)
 	@$(BIN)/harness-runner chat $(ARGS)
@@ -28,29 +29,37 @@ chaos: $(VENV)/.dev ## check the guarantees over 10,000 operations under faults 
 interop: $(VENV)/.peer ## run the vendor's SDK against the local cloud (Python 3.11 or later)
 	$(BIN)/python -m pytest tests/interop.py
 
+installs: $(VENV)/.dev ## run the main job from a wheel, from git and from a bundle
+	$(BIN)/python -m pytest tests/installs.py
+
 bench: $(VENV)/.peer ## measure side by side with the vendor's SDK (Linux; ARGS=--help)
 	$(INTERNAL) bench $(ARGS)
 
 # To bundle for another machine: make bundle TARGET_PYTHON=3.8 TARGET_PLATFORM=manylinux2014_aarch64
 BUNDLE ?= dist/bundle
+TARGET := $(addprefix --python-version ,$(TARGET_PYTHON)) $(addprefix --platform ,$(TARGET_PLATFORM))
 bundle: $(BIN)/python ## build dist/bundle, wheels that install with --no-index
-	$(INTERNAL) bundle "$(BUNDLE)" --python "$(TARGET_PYTHON)" --platform "$(TARGET_PLATFORM)"
+	rm -rf build "$(BUNDLE)"/*.whl
+	$(PIP) wheel --no-deps --wheel-dir "$(BUNDLE)" .
+	$(PIP) download --only-binary :all: $(TARGET) --dest "$(BUNDLE)" "$(BUNDLE)"/*.whl
+	@echo "On the other machine: python -m pip install --no-index $(BUNDLE)/*.whl"
 
 clean: ## remove the virtual environments and build output
 	rm -rf .venv .venv-* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q --upgrade pip
+	$(PIP) install --upgrade pip
 
 $(VENV)/.plain: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+	$(PIP) install -e .
 	@touch $@
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[dev]' $(PINS)
+	$(PIP) install -e '.[dev]' $(PINS)
 	@touch $@ $(VENV)/.plain
 
+# Without sniffio, httpx retries a failing import on every call and the peer is twice as slow.
 $(VENV)/.peer: $(VENV)/.dev
-	$(BIN)/python -m pip install -q beeos-cloud-harness-sdk==1.0.0
+	$(PIP) install beeos-cloud-harness-sdk==1.0.0 sniffio
 	@touch $@

@@ -7,7 +7,7 @@ import pytest
 
 from beeos import Harness, Transport, lease, load_key
 from beeos_localcloud._testbed import Testbed
-from support import PATIENCE, QUICK, RUNNER, until
+from support import PATIENCE, QUICK, ROOT, RUNNER, until
 
 pytest_plugins = ["beeos_localcloud.plugin", "pytester"]
 
@@ -80,13 +80,26 @@ def gate(stack):
 
 @pytest.fixture
 def spawn(cloud, stack, tmp_path):
-    """Start `harness-runner` in a real process, against the cloud."""
+    """Start `harness-runner`, or another program, in a real process against the cloud."""
 
-    def start(*args, **options):
-        env = {**os.environ, **cloud.environment}
-        process = subprocess.Popen([*RUNNER, *args], cwd=tmp_path, env=env, **options)
+    def start(*args, program=RUNNER, **options):
+        env = {**os.environ, **cloud.environment, "PYTHONPATH": str(ROOT)}
+        process = subprocess.Popen([*program, *args], cwd=tmp_path, env=env, **options)
         stack.enter_context(process)
         stack.callback(process.kill)
         return process
 
     return start
+
+
+@pytest.fixture
+def users_pytest(pytester, monkeypatch):
+    """Run a user's suite, given as modules by name, with our plugin and no other."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "internal")]))
+
+    def run(**modules):
+        pytester.makepyfile(**modules)
+        return pytester.runpytest_subprocess("-p", "beeos_localcloud.plugin", timeout=60)
+
+    return run

@@ -1,0 +1,12 @@
+from beeos import Harness
+
+harness = Harness.from_env()
+
+
+@harness.on_prompt
+def answer(prompt):
+    yield "You said: "
+    yield prompt.text
+
+
+harness.run()

@@ -1,0 +1,66 @@
+"""`make installs`: the main job from each kind of install. These need a package index."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT
+
+
+def run(*command, **options):
+    env = {name: value for name, value in os.environ.items() if "PYTHON" not in name}
+    done = subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def bundle(folder, *variables):
+    run("make", "bundle", f"VENV={sys.prefix}", f"BUNDLE={folder}", *variables, cwd=ROOT)
+    return sorted(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    return bundle(tmp_path_factory.mktemp("bundle"))
+
+
+@pytest.fixture(scope="module")
+def wheel(wheels):
+    return next(path for path in wheels if path.name.startswith("beeos_harness-"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git", "bundle"])
+def test_the_main_job(source, wheel, wheels, tmp_path):
+    what = {"wheel": [wheel], "git": [f"git+{ROOT.as_uri()}"], "bundle": ["--no-index", *wheels]}
+    (tmp_path / "bot.py").write_text("def answer(prompt):\n    yield from prompt.text.upper()\n")
+    scripts = tmp_path / "venv" / "bin"
+    run(sys.executable, "-m", "venv", scripts.parent)
+    run(scripts / "pip", "install", *what[source], cwd=tmp_path)
+    assert not {"websockets", "cryptography", "pytest"} & set(run(scripts / "pip", "list").split())
+    said = run(scripts / "harness-runner", "chat", "bot.py:answer", input="hello\n", cwd=tmp_path)
+    assert said == "HELLO\n"
+
+
+def test_the_wheel_holds_the_three_packages_whole(wheel):
+    expected = {
+        path.relative_to((ROOT / folder).parent).as_posix()
+        for folder in ("beeos", "cmd/harness_runner", "internal/beeos_localcloud")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".typed")
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if "dist-info" not in name} == expected
+
+
+def test_a_bundle_for_another_python_and_platform(tmp_path):
+    version, platform = "3.8", "manylinux2014_aarch64"
+    wheels = bundle(tmp_path, f"TARGET_PYTHON={version}", f"TARGET_PLATFORM={platform}")
+    assert any("cp38" in path.name and platform in path.name for path in wheels)
+    target = "--python-version", version, "--platform", platform, "--only-binary", ":all:"
+    into = "--target", tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-index", *target, *into, *wheels)
