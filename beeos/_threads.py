@@ -35,8 +35,8 @@ def call_each(listeners: Iterable[Callable[..., object]], *args: Any) -> None:
 
 
 class Job:
-    def __init__(self, work: Callable[[], object], lane: Hashable) -> None:
-        self.work, self.lane = work, lane
+    def __init__(self, work: Callable[[], object] | None, lane: Hashable) -> None:
+        self.work, self.lane = work, lane  # with no work, it holds a place
         self.thread: threading.Thread | None = None  # while it runs
 
 
@@ -52,18 +52,29 @@ class Pool:
         self._changed = threading.Condition(threading.Lock())  # guards all below
         self._ready: deque[Job] = deque()
         self._lanes: dict[Hashable, deque[Job]] = {}  # the jobs behind each lane's first
+        self._barriers: set[Job] = set()  # held places that are first in their lanes
         self._threads: set[threading.Thread] = set()
         self._written_off: set[threading.Thread] = set()
         self._idle = 0
         self._joining = 0
+        self._linger = True  # whether an idle thread waits for more work
+        self._least = 0
 
     @property
     def waiting(self) -> int:
         return len(self._ready)
 
+    def keep_one(self) -> None:
+        """Keep a thread until `join`, so that jobs still run if the system refuses more."""
+        with self._changed:
+            self._least, self._linger = 1, True
+            if not self._threads:
+                self._hire()
+
     def submit(self, work: Callable[[], object], lane: Hashable = None) -> Job:
         job = Job(work, lane)
         with self._changed:
+            self._linger = True
             if lane in self._lanes:
                 self._lanes[lane].append(job)
             else:
@@ -73,11 +84,28 @@ class Pool:
                 self._staff()
         return job
 
+    def hold_place(self, job: Job) -> Job:
+        """A place right behind an unfinished job. None passes it until `fill` or `discard`."""
+        place = Job(None, job.lane)
+        with self._changed:
+            behind = self._lanes[job.lane]
+            behind.insert(behind.index(job) + 1 if job in behind else 0, place)
+        return place
+
+    def fill(self, place: Job, work: Callable[[], object]) -> Job:
+        with self._changed:
+            place.work = work
+            if place in self._barriers:
+                self._barriers.remove(place)
+                self._ready.append(place)
+                self._staff()
+        return place
+
     def discard(self, job: Job) -> None:
         """Forget a job, unless it has started."""
         with self._changed:
-            if job in self._ready:
-                self._ready.remove(job)
+            if job in self._ready or job in self._barriers:
+                (self._ready if job.work else self._barriers).remove(job)
                 self._advance(job)
                 self._staff()
             elif job in self._lanes.get(job.lane, ()):
@@ -102,6 +130,7 @@ class Pool:
         deadline = time.monotonic() + timeout
         with self._changed:
             self._joining += 1
+            self._least, self._linger = 0, False
             self._changed.notify_all()
             threads = self._threads | self._written_off
         for thread in threads:
@@ -111,28 +140,43 @@ class Pool:
 
     def _advance(self, job: Job) -> None:
         if self._lanes.get(job.lane):
-            self._ready.append(self._lanes[job.lane].popleft())
+            first = self._lanes[job.lane].popleft()
+            (self._ready.append if first.work else self._barriers.add)(first)
         else:
             self._lanes.pop(job.lane, None)
 
     def _staff(self) -> None:
         if len(self._ready) > self._idle and len(self._threads) < self._size:
-            self._threads.add(spawn(f"{self._name}-{next(self._numbers)}", self._serve))
-            self._idle += 1
+            try:
+                self._hire()
+            except RuntimeError as error:
+                log.error("the %s pool stays at %d: %s", self._name, len(self._threads), error)
         self._changed.notify()
+
+    def _hire(self) -> None:
+        self._threads.add(spawn(f"{self._name}-{next(self._numbers)}", self._serve))
+        self._idle += 1
+
+    def _is_spare(self) -> bool:
+        """Wait for work, and say whether this idle thread should end."""
+        if self._joining or not self._linger:
+            return True
+        woken = self._changed.wait(_IDLE_LIFETIME)
+        return not (woken or self._ready) and len(self._threads) > self._least
 
     def _serve(self) -> None:
         me = threading.current_thread()
         while True:
             with self._changed:
                 while not self._ready:
-                    if self._joining or not (self._changed.wait(_IDLE_LIFETIME) or self._ready):
+                    if self._is_spare():
                         self._idle -= 1
                         self._threads.remove(me)
                         return
                 self._idle -= 1
                 job = self._ready.popleft()
                 job.thread = me
+            assert job.work
             call_each([job.work])
             with self._changed:
                 job.thread = None

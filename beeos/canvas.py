@@ -75,6 +75,7 @@ class Client(Socket):
 
     def _target(self) -> tuple[str, dict[str, str]]:
         token = self._gateway._under(None, self._over, ONCE).tokens.canvas()
+        self._secret = token["token"]
         key, now = self._transport._key, self._transport._clock.now()
         if "expiresAt" in token:
             self._renew_within(unix_seconds(token["expiresAt"]) - now)
@@ -89,6 +90,10 @@ class Client(Socket):
         for canvas_id in self._joined:
             link.send(_frames.canvas_control("join", canvas_id))
         self._connected()
+
+    def _drop_queue(self) -> None:
+        super()._drop_queue()
+        self._joined = {}
 
     def _write(self, link: Link, item: bytes | tuple[str, str]) -> None:
         if isinstance(item, bytes):

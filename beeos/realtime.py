@@ -56,16 +56,15 @@ class Client(Socket):
         return listener
 
     def _target(self) -> tuple[str, dict[str, str]]:
-        self._token = self._chat._under(self._leases, self._over, ONCE).realtime_token()
-        if "expires_at" in self._token:
-            self._renew_within(
-                unix_seconds(self._token["expires_at"]) - self._transport._clock.now()
-            )
-        return self._token["centrifugo_url"], {}
+        token = self._chat._under(self._leases, self._over, ONCE).realtime_token()
+        self._secret = token["token"]
+        if "expires_at" in token:
+            self._renew_within(unix_seconds(token["expires_at"]) - self._transport._clock.now())
+        return token["centrifugo_url"], {}
 
     def _greet(self, link: Link) -> None:
         self._expect_by = steady() + socket_loop.PATIENCE
-        link.send(self._protocol.connect(self._token["token"]))
+        link.send(self._protocol.connect(self._secret))
 
     def _receive(self, link: Link, message: str | bytes) -> None:
         trace.frame("realtime", message)
@@ -79,7 +78,7 @@ class Client(Socket):
             elif isinstance(event, _centrifugo.Connected):
                 self._on_connected(event)
             else:
-                reason = scrub(f"Centrifugo said {event.reason}", [self._token["token"]])[:300]
+                reason = scrub(f"Centrifugo said {event.reason}", [self._secret])[:300]
                 link.close_code = event.code
                 raise Refused(reason) if event.final else NetworkError(reason, transient=True)
         if self.state == "connected":

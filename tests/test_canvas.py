@@ -60,3 +60,16 @@ def test_renewing_the_token_loses_no_payload(cloud, client):
         until(lambda: len(sent) < 50_000 or cloud._canvas.accepted == 2)
     cloud.wait_until(lambda: len(cloud._canvas.drawn) == len(sent))
     assert cloud.drawn == sent and len(cloud.requests(TOKEN)) >= 2
+
+
+def test_what_was_queued_under_one_lease_does_not_leave_under_the_next(cloud, client, leases):
+    outage = cloud.inject(TOKEN, status=503, times=10**6)
+    client.join("c")
+    client.send("c", b"old")
+    until(lambda: outage.hits)
+    cloud.fence_lease()
+    leases._doubt()
+    until(lambda: client._lease and client._lease.runtime_epoch == "2")
+    outage.clear()
+    client.send("c", b"new")
+    assert cloud.wait_until(lambda: cloud.drawn) == [("c", b"new")]

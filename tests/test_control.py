@@ -3,7 +3,7 @@
 import pytest
 
 from beeos.errors import ConfigError
-from support import PATCH, until
+from support import PATCH, PATIENCE, until
 
 
 def boundary_steps(cloud):
@@ -71,3 +71,15 @@ def test_a_handler_projects_a_model_and_delivers_a_cron_result(cloud, harness):
 def test_those_two_need_the_delivery_key(cloud):
     with pytest.raises(ConfigError, match="BEEOS_DELIVERY_KEY"):
         cloud.serve(print, delivery_key=None).chat.deliver_cron(cloud.conversation_id, {})
+
+
+@pytest.mark.cloud(lease_ttl=2)
+def test_a_clear_that_is_cut_short_and_then_refused_leaves_no_lock(cloud, harness):
+    harness.on_prompt(lambda prompt: "open")
+    harness.on("session/clear", idempotent=True)(lambda call: call.cancelled.wait(PATIENCE))
+    cloud.serve(harness)
+    clear = cloud.call("session/clear")
+    until(lambda: harness.stats()["handlers_running"])
+    clear.record["executionDeadlineAt"] = "2020-01-01T00:00:00Z"
+    cloud.fence_lease()
+    assert clear.wait().outcome == "expired" and cloud.prompt("hi").wait().text == "open"

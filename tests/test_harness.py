@@ -296,3 +296,12 @@ def test_run_works_off_the_main_thread_stops_from_a_handler_and_starts_again(clo
         assert cloud.prompt("hi").wait().text == "bye"
         thread.join(PATIENCE)
         assert not thread.is_alive()
+
+
+def test_slow_renewals_do_not_starve_acks(cloud, gate):
+    slow = cloud.inject("runtimeDeliveriesRenew", delay=0.1, times=10**6)
+    cloud.serve(lambda prompt: str(prompt.text == "now" or gate.wait()), renew_interval=0.02)
+    cloud.prompt("later", conversation_id="other")
+    until(lambda: slow.hits)
+    assert cloud.prompt("now").wait().acknowledged
+    gate.set()

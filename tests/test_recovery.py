@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from beeos import BeeOSError, backoff, journal
+from beeos import BeeOSError, _threads, backoff, journal
 from beeos.harness import _report, _run
 from support import (
     ACK,
@@ -130,6 +130,9 @@ def test_a_run_that_loses_its_lease_or_delivery_can_write_no_more(cloud, gate, l
             lambda: prompt.chat.send(prompt.conversation_id, "after"),
             lambda: harness.chat.send(prompt.conversation_id, "after"),
             lambda: prompt.gateway.events.publish("after", 1),
+            lambda: harness.gateway.events.publish("after", 1),
+            lambda: harness.canvas.send("c", b"after"),
+            lambda: harness.terminal.send("after"),
         ):
             with pytest.raises(BeeOSError):
                 write()
@@ -251,6 +254,12 @@ def test_what_can_never_be_settled_is_given_up_and_kept(cloud, impatient, caplog
     assert "given up after 3 tries" in caplog.text
 
 
+def test_being_throttled_uses_up_no_tries(cloud, impatient):
+    cloud.inject(APPEND, status=429, headers={"Retry-After": "3600"}, when=is_response, times=4)
+    cloud.serve(print, renew_interval=0.1)
+    assert cloud.prompt("hi").wait().outcome == "succeeded"
+
+
 def test_a_prompt_that_can_never_start_still_ends(cloud, impatient):
     cloud.inject(RUN_START, status=500, times=1000)
     cloud.serve(lambda prompt: "ran", renew_interval=0.1)
@@ -298,3 +307,48 @@ def test_a_reply_that_cloud_ends_stops_its_handler(cloud):
     cloud.wait_until(lambda: prompt.text)
     prompt._reply.fields.update(state="failed", stop_reason="agent_lost")
     assert prompt.wait().outcome == "cancelled" and closed.is_set()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"operation": PATCH, "status": 409, "code": "unheard_of", "when": is_ending},
+        {"operation": "runtimeConversationMessageGet", "status": 403, "times": 99},
+        {"operation": PATCH, "status": 413, "times": 99, "when": lambda r: "parts" in r.json},
+    ],
+)
+def test_a_reply_whose_content_is_refused_fails_with_its_text(cloud, fault):
+    cloud.inject(**fault)
+    cloud.serve(lambda prompt: [TEXT, {"type": "thinking", "text": "hm"}])
+    prompt = cloud.prompt("hi").wait()
+    assert (prompt.outcome, prompt.reply["state"], prompt.text) == ("failed", "failed", TEXT)
+
+
+def test_a_cancel_also_ends_the_streams_that_the_handler_opened(cloud):
+    def answer(prompt):
+        prompt.chat.stream(prompt.conversation_id, id="aside").write("x")
+        prompt.reply.write("x")
+        prompt.cancelled.wait(PATIENCE)
+
+    cloud.serve(answer, renew_interval=0.1)
+    prompt = cloud.prompt("hi")
+    cloud.wait_until(lambda: prompt.text)
+    cloud.cancel(prompt)
+    prompt.wait()
+    assert [row["state"] for row in cloud.messages()[1:]] == ["cancelled", "cancelled"]
+
+
+def test_a_system_that_refuses_threads_only_slows_the_work(cloud, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    def answer(prompt):
+        yield prompt.text
+        prompt.reply.flush()
+        prompt.cancelled.wait(PATIENCE * (prompt.text == "late"))
+
+    cloud.serve(answer, renew_interval=0.1)
+    monkeypatch.setattr(_threads, "spawn", refuse)
+    late = cloud.prompt("late", deadline=1)
+    others = [cloud.prompt(name, conversation_id=name) for name in "ab"]
+    assert [each.wait().text for each in others] == ["a", "b"] and late.wait().outcome == "expired"

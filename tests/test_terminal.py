@@ -121,3 +121,11 @@ def test_importing_needs_no_pty_and_loads_no_socket_library_or_emulator():
         "print([m for m in ('websocket', 'beeos_localcloud', 'asyncio') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"[]\n"
+
+
+def test_a_close_reason_cannot_bring_the_credential_into_an_error(cloud, client, leases):
+    client.start()
+    client.wait(PATIENCE)
+    secret = client._secret
+    cloud.wait_until(lambda: cloud._terminal.connections)[0].close(1008, f"not {secret}")
+    assert "not [hidden]" in str(until(lambda: client.error))

@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 from typing_extensions import Self
 
 from .. import backoff
-from ..errors import BeeOSError, ConfigError, LeaseLost
+from ..errors import BeeOSError, ConfigError, LeaseLost, NetworkError
 from ..wire._json import encode
 from ..wire._lease import Lease
 from ..wire._redact import secrets_in
@@ -108,6 +108,7 @@ class Caller:
         clock = transport._clock
 
         def attempt(may_sign_again: bool = True) -> Response:
+            transport._fence()
             lease = self._source().current() if route.auth == "lease" else None
             data = encode(build(lease)) if build else fixed
             sent, offset, began = dict(given), clock.offset, steady()
@@ -150,6 +151,11 @@ class Caller:
             on_retry=partial(notify, label) if notify else None,
             stop=self._stop or transport._closing,
         )
+
+
+def may_pass(error: BeeOSError) -> bool:
+    """Whether a write that failed this way could still succeed at a later delivery."""
+    return error.transient or error.status == 401 or isinstance(error, NetworkError)
 
 
 def idempotency(key: str | None = None) -> dict[str, str]:

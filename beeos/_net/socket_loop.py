@@ -22,6 +22,7 @@ from .._threads import join, spawn
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from ..wire._frames import is_final_close
 from ..wire._lease import Lease
+from ..wire._redact import scrub
 from ..wire._types import ConnectionState
 from .caller import LeaseSource
 from .clock import steady
@@ -69,8 +70,9 @@ class Socket:
         self._lease: Lease | None = None  # the one being served
         self._over = threading.Event()  # set when that lease is lost, or at a stop
         self._bell: socket.socket | None = None  # wakes the thread in select
-        # The subclass's own, for the current connection, on the steady clock.
+        # The subclass's own, for the current connection. Times are on the steady clock.
         self._expect_by = self._renew_at = math.inf
+        self._secret = ""  # what it showed to the server, which may quote it back
 
     def on_state(self, listener: Listener) -> Listener:
         """Call `listener(state)` at each change. After "failed", `error` says why."""
@@ -130,6 +132,10 @@ class Socket:
     def _is_final(self, close_code: int | None) -> bool:
         return close_code == 1008 or is_final_close(close_code)
 
+    def _drop_queue(self) -> None:
+        """What was queued under one lease does not leave under the next."""
+        self._outbox = Outbox()
+
     def _connected(self) -> None:
         self.error = None
         self._set_state("connected")
@@ -140,6 +146,7 @@ class Socket:
     def _enqueue(self, item: Any, size: int) -> None:
         if self._pid != os.getpid():
             raise LeaseLost("a socket does not survive a fork; make a new client in the child")
+        self._transport._fence()
         if size > MAX_MESSAGE:
             raise LimitError(f"a message holds at most {MAX_MESSAGE >> 20} MiB")
         with self._changed:
@@ -166,6 +173,8 @@ class Socket:
         try:
             while self._await_lease():
                 self._serve()
+                with self._changed:
+                    self._drop_queue()
                 self._set_state("disconnected")
         finally:
             self._leases._watchers.remove(self._on_lease)
@@ -243,6 +252,7 @@ class Socket:
                 self._greet(link)
                 self._converse(link, selector)
             except NetworkError as error:
+                error.args = (scrub(str(error), [self._secret]),)
                 if self._is_final(link.close_code):
                     raise Refused(str(error), code=error.code) from None
                 raise

@@ -56,6 +56,7 @@ class Transport:
         self._session = session or requests.Session()
         self._timeout, self._retry, self._on_retry = timeout, retry, on_retry
         self._clock = CloudClock()
+        self._fence: Callable[[], object] = lambda: None  # raises if this thread may not write
         self._reset()
 
     def _reset(self) -> None:

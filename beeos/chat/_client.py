@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, cast
+from typing import Any, Callable, Iterator, Mapping, cast
 
 from typing_extensions import Literal, get_args
 
@@ -39,6 +39,7 @@ class Client(Caller):
         super().__init__(transport, leases)
         self._delivery_key = delivery_key
         self._senders = Pool("reply", _MAX_SENDERS)
+        self._on_stream: Callable[[Reply], object] = lambda reply: None
 
     def close(self) -> None:
         """End the threads that sent replies. Left alone, they end after an idle minute."""
@@ -70,8 +71,10 @@ class Client(Caller):
         pinned = self._pinned()
         row = pinned._create(conversation_id, body, id)
         if row.get("idempotent"):
-            return pinned.reply(conversation_id, row["id"])
-        return Reply(pinned, conversation_id, row["id"], row)
+            row = pinned._row(conversation_id, row["id"])
+        reply = Reply(pinned, conversation_id, row["id"], row)
+        self._on_stream(reply)
+        return reply
 
     def reply(self, conversation_id: str, message_id: str) -> Reply:
         """Continue a message that is already open, after the text and parts that it holds."""

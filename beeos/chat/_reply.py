@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from typing_extensions import get_args
 
-from .._net.caller import ONCE
+from .._net.caller import ONCE, may_pass
 from ..errors import ApiError, BeeOSError, ConfigError, LeaseLost, ProtocolError, ReplyClosed
 from ..wire import _assumed
 from ..wire._assumed import Ending
@@ -202,24 +202,31 @@ class Reply:
                 self._changed.wait_for(lambda: not self._sending)
             if self._ended:
                 return
-            assert self._ending
-            draft = self._draft
-            try:
-                self._inherit()
-                while len(draft.body) > MAX_PATCH and draft.changed and not self._muted:
-                    self._send(draft.take_patch())
-                self._send_ending(draft.take_ending(self._ending))
-            except ReplyClosed:
-                pass
-            except BeeOSError as error:
-                if error.status not in (400, 413, 422) and not isinstance(error, ProtocolError):
-                    raise
-                # Cloud will not take the content, and the reply must not stay streaming.
-                self._ending = _assumed.FAILED
-                self._send_ending({"state": "failed", "stop_reason": "error"})
-                self._ended = True
-                raise
+            refusal = self._send_rest()
+            if refusal:  # it must not stay streaming: fail it with its text, or else bare
+                self._ending, self._draft.parts_changed = _assumed.FAILED, False
+                if self._send_rest():
+                    self._send_ending({"state": "failed", "stop_reason": "error"})
             self._ended = True
+            if refusal:
+                raise refusal
+
+    def _send_rest(self) -> BeeOSError | None:
+        """Send what is unsent, and the ending. Gives the error if Cloud will never take them."""
+        assert self._ending
+        draft = self._draft
+        try:
+            self._inherit()
+            while len(draft.body) > MAX_PATCH and draft.changed and not self._muted:
+                self._send(draft.take_patch())
+            self._send_ending(draft.take_ending(self._ending))
+        except ReplyClosed:
+            pass
+        except (ApiError, ProtocolError) as error:
+            if may_pass(error):
+                raise
+            return error
+        return None
 
     def _send_ending(self, patch: MessagePatch) -> None:
         client, key = self._client, str(uuid.uuid4())

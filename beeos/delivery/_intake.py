@@ -228,7 +228,8 @@ class Intake:
     def _renew(self, tickets: list[Ticket]) -> None:
         began = steady()
         gone = set(self._bound(tickets).renew(ticket.id for ticket in tickets)["notPending"])
-        self._renew_at = began + self._renew_interval
+        # However slow it was, acks get their turn before the next one.
+        self._renew_at = max(began + self._renew_interval, steady() + _GATHER)
         if gone:
             self._lose(lambda ticket: ticket.id in gone and ticket in tickets)
 

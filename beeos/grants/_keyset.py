@@ -6,6 +6,7 @@ import math
 import threading
 from typing import NamedTuple, cast
 
+from .. import backoff
 from .._net.clock import steady
 from .._net.response import api_error
 from .._net.transport import Transport
@@ -20,6 +21,7 @@ _MAX_AGE = 300.0
 _REFRESH_GAP = 10.0  # between fetches for an unknown kid
 _FAILURE_GAP = 2.0  # a batch of deliveries waits for one failed fetch, not for one each
 _TIMEOUT = 5.0
+_RETRY = backoff.BackoffPolicy(3, 200, 500, 2.5, budget_ms=2_000)  # short: the reader waits
 
 
 class _Fetched(NamedTuple):
@@ -72,7 +74,7 @@ class KeySet:
     def _refresh(self) -> _Fetched:
         if steady() - self._failed_at >= _FAILURE_GAP:
             try:
-                self._fetched = self._fetch()
+                self._fetched = backoff.retry(self._fetch, _RETRY, stop=self._stop)
                 return self._fetched
             except BeeOSError as error:
                 self._failure = str(error)

@@ -26,7 +26,9 @@ class Call:
 
     @property
     def chat(self) -> chat.Client:
-        return self._run.services.chat._under(self._run, self.cancelled)
+        client = self._run.services.chat._under(self._run, self.cancelled)
+        client._on_stream = self._run.report.streams.append
+        return client
 
     @property
     def gateway(self) -> gateway.Client:

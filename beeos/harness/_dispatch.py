@@ -71,8 +71,8 @@ class Dispatcher:
         for run in self._roster.runs():
             prompt = run.invocation
             here = prompt.reply_id and conversation_id in (None, prompt.conversation_id)
-            if here and (not target or target in _assumed.prompt_ids(prompt)) and _stop(run):
-                return True
+            if here and (not target or target in _assumed.prompt_ids(prompt)):
+                return _stop(run)
         return False
 
     def _dispatch(self, ticket: Ticket, invocation: Invocation, entry: Entry | None) -> None:
@@ -95,7 +95,8 @@ class Dispatcher:
             operation_log(invocation.operation_id).warning(
                 "left until its grant can be checked: %s", error
             )
-            ticket.release()
+            self._roster.add(run, None)
+            run.let_go()
             return
         if invocation.method == CANCEL:
             found = self._cancel(

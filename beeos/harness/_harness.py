@@ -52,6 +52,7 @@ class Harness:
             manifest_digest=given.manifest_digest,
         )
         self._thread_lease = ThreadLease(self.lease)
+        transport._fence = self._thread_lease.fence
         self.delivery = delivery.Client(transport, self._thread_lease)
         self.chat = chat.Client(transport, self._thread_lease, delivery_key=given.delivery_key)
         self.gateway = gateway.Client(transport, self._thread_lease)
@@ -62,6 +63,7 @@ class Harness:
         self._verifier = grants.Verifier(transport, strict=given.grants == "require")
         self._handlers: dict[str, Handler] = {}
         self._roster = Roster(given.workers, given.cancel_grace)
+        self._starting = threading.RLock()  # a stop waits for a start to finish
         self._thread: threading.Thread | None = None
         # A SimpleQueue, because a signal handler may put to it while any lock is held.
         self._stop_requests: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -127,19 +129,21 @@ class Harness:
 
     def start(self) -> None:
         """Open the state folder, then go live in the background. `lease.wait()` waits for that."""
-        if self._alive():
-            raise ConfigError("the harness is already started")
-        self._stopping, self._fatal = False, None
-        with contextlib.ExitStack() as shutdown:
+        with self._starting, contextlib.ExitStack() as shutdown:
+            if self._alive():
+                raise ConfigError("the harness is already started")
+            self._stopping, self._fatal = False, None
             self._start_parts(shutdown)
             self._thread = spawn("harness", partial(self._stop_when_asked, shutdown.pop_all()))
 
     def stop(self) -> None:
         """End intake, drain and acknowledge. From a handler or a callback it does not wait."""
-        if self._thread and self._alive():
+        with self._starting:
+            thread = self._thread
+        if thread and thread.is_alive():
             self._ask_to_stop()
             if not threading.current_thread().name.startswith("beeos-"):
-                self._thread.join()
+                thread.join()
 
     def __enter__(self) -> Harness:
         self.start()
@@ -187,10 +191,12 @@ class Harness:
             *clients, self._transport._clock, self._thread_lease, journal, self._fail
         )
         self._roster = roster = Roster(given.workers, given.cancel_grace)
-        roster.start()
         shutdown.callback(self.chat.close)
         shutdown.callback(services.control.join, 2)
         shutdown.callback(roster.close)
+        self.chat._senders.keep_one()
+        services.control.keep_one()
+        roster.start()
 
         self._dispatcher = Dispatcher(services, roster, self._handlers, self._check_grant)
         self._start_sockets(shutdown)

@@ -10,7 +10,7 @@ import logging
 from typing import Any, Iterator
 
 from .. import chat
-from .._net.caller import PERSISTENT
+from .._net.caller import PERSISTENT, may_pass
 from ..delivery._intake import Ticket
 from ..errors import ApiError, BeeOSError, Cancelled, LeaseLost, NetworkError, OperationError
 from ..wire import _assumed
@@ -39,6 +39,8 @@ class Report:
         self._boundary_open = False
         self.grant = ticket.delivery.get("executionGrant")
         self.run = run
+        self.waited_in_line = False  # behind unfinished work, so no earlier process started it
+        self.streams: list[chat.Reply] = []  # those that the handler opened itself
         self.reply = self._open_reply(read=False) if invocation.reply_id else None
 
     def check_earlier_work(self, idempotent: bool) -> JsonObject | None:
@@ -96,19 +98,28 @@ class Report:
 
     def close(self, verdict: JsonObject, *, recovering: bool, last_try: bool) -> ApiError | None:
         """End the reply, the run and the operation. Gives Cloud's refusal of the response."""
+        succeeded = verdict["response"]["outcome"] == "succeeded"
+        for stream in () if succeeded else list(self.streams):
+            with self._optional("ending a stream", even_transient=True):
+                stream._client = self._chat  # the handler's own refuses to work by now
+                stream._seal(_assumed.ending_for(verdict["response"]))
+                stream._deliver()
         if self.reply:
             with self._optional("ending the reply", even_transient=last_try):
                 if recovering:
                     self.reply = self._open_reply(read=True)
                     self.reply._restore(verdict["reply"])
                 self.reply._deliver()
+            if succeeded and self.reply._ending == _assumed.FAILED:  # Cloud refused its content
+                verdict["response"] = _assumed.prompt_response(self._id, _assumed.FAILED)
             with self._optional("runs/finish", even_transient=last_try):
                 self._finish_run(self.reply)
         if self._invocation.method == CLEAR and self._invocation.conversation_id:
+            left_open = recovering or (self._seen_before and not self._boundary_token)
             with self._optional("ending the history boundary", even_transient=last_try):
                 if self._boundary_open and self._boundary_token:
                     self._boundary("abort")
-                elif self._boundary_open or recovering:
+                elif self._boundary_open or left_open:
                     self._boundary("reconcile")
         try:
             self._respond(verdict["response"])
@@ -148,7 +159,8 @@ class Report:
 
     def _finish_run(self, reply: chat.Reply) -> None:
         ours = reply._run is not None  # registered by this run, not found in the journal
-        if self.run is None and self._seen_before and not self._invocation.fault:
+        could_start = self._seen_before and not (self._invocation.fault or self.waited_in_line)
+        if self.run is None and could_start:
             # An earlier process may have registered the run and died before it could note that.
             with contextlib.suppress(OperationError):
                 self._start_run(reply)
@@ -182,8 +194,7 @@ class Report:
         except (LeaseLost, Cancelled, OperationError):
             raise
         except BeeOSError as error:
-            may_pass = error.transient or error.status == 401 or isinstance(error, NetworkError)
-            if may_pass and not even_transient:
+            if may_pass(error) and not even_transient:
                 raise
             level = logging.WARNING if self._services.is_news(step, error.status) else logging.DEBUG
             operation_log(self._id).log(level, "going on although %s failed: %s", step, error)

@@ -1,6 +1,7 @@
 """The operations in progress: their workers, their deadlines, and the drain at a stop.
 
-One thread sleeps until the next deadline, or until a cancelled handler's grace is over.
+One thread sleeps until the next deadline, the end of a cancelled handler's grace, or the end of
+the wait for a delivery that went back to Cloud.
 """
 
 from __future__ import annotations
@@ -10,15 +11,17 @@ import threading
 from functools import partial
 
 from .._net.clock import steady
-from .._threads import Pool, join, spawn
+from .._threads import Job, Pool, join, spawn
 from ..delivery._intake import Ticket
-from ..wire._methods import CANCEL
+from ..wire._lease import Lease
 from ._run import Run
 from ._services import Handler, operation_log
 
 OUTCOMES = ("succeeded", "failed", "cancelled", "expired", "outcome_unknown", "abandoned")
 
 _LAST_WORDS = 3.0  # seconds to report the runs that a stop cuts short
+_RETURN_WITHIN = 90.0  # seconds that a conversation waits for a delivery to come back
+_MAX_PLACES = 1_024
 
 
 class Roster:
@@ -30,11 +33,15 @@ class Roster:
         self._runs: dict[str, Run] = {}  # in order of arrival
         self._lingering: dict[Run, float] = {}  # over, but the handler goes on; the grace's end
         self._stuck: set[Run] = set()
+        # The places of operations that went back to Cloud unstarted, each with the wait's end.
+        self._places: dict[str, tuple[Job, float]] = {}
+        self._lease: Lease | None = None  # of the newest delivery
         self._wake_at = math.inf
         self._hurried = self._closed = False
         self.outcomes = dict.fromkeys(OUTCOMES, 0)
 
     def start(self) -> None:
+        self._workers.keep_one()
         self._thread = spawn("watch", self._watch)
 
     def runs(self) -> list[Run]:
@@ -58,15 +65,20 @@ class Roster:
 
     def add(self, run: Run, handler: Handler | None) -> None:
         """With no handler the run only keeps its place in its conversation's order."""
-        invocation, ticket = run.invocation, run.tickets[0]
-        ordered = invocation.method.startswith("session/") and invocation.method != CANCEL
-        conversation = invocation.conversation_id if ordered else None
+        name, ticket, work = run.invocation.operation_id, run.tickets[0], partial(run.work, handler)
         with self._for_watch:
-            self._runs.pop(invocation.operation_id, None)
-            self._runs[invocation.operation_id] = run
-            if handler or conversation:
-                lane = conversation or ("operation", invocation.operation_id)
-                run.job = self._workers.submit(partial(run.work, handler), lane)
+            if ticket.lease != self._lease:  # Cloud may never return an earlier lease's deliveries
+                self._lease = ticket.lease
+                self._give_up_places(math.inf)
+            self._runs.pop(name, None)
+            if run.lane and ticket.delivery["redelivered"]:
+                ahead = (each for each in self._runs.values() if each.lane == run.lane)
+                run.report.waited_in_line = not all(each.decided for each in ahead)
+            self._runs[name] = run
+            if name in self._places:
+                run.job = self._workers.fill(self._places.pop(name)[0], work)
+            elif handler or run.lane:
+                run.job = self._workers.submit(work, run.lane or ("operation", name))
             self._wake_by(run.deadline)
         ticket.on_lost = run.let_go
         if ticket.lost.is_set():
@@ -76,6 +88,8 @@ class Roster:
         with self._for_watch:
             if self._runs.get(run.invocation.operation_id) is run:
                 del self._runs[run.invocation.operation_id]
+                if run.lane and run.unstarted and not outcome:
+                    self._hold_place(run)
             if run.in_handler:
                 self._lingering[run] = steady() + self._grace
                 self._wake_by(self._lingering[run])
@@ -123,6 +137,18 @@ class Roster:
         join(self._thread, 1)
         self._workers.join(1.5)
 
+    def _hold_place(self, run: Run) -> None:
+        if run.job and run.tickets[0].lease == self._lease and len(self._places) < _MAX_PLACES:
+            until = min(steady() + _RETURN_WITHIN, run.deadline or math.inf)
+            self._places[run.invocation.operation_id] = self._workers.hold_place(run.job), until
+            self._wake_by(until)
+
+    def _give_up_places(self, now: float) -> None:
+        for name, (place, until) in list(self._places.items()):
+            if until <= now:
+                del self._places[name]
+                self._workers.discard(place)
+
     def _wake_by(self, moment: float | None) -> None:
         if moment is not None and moment < self._wake_at:
             self._wake_at = moment
@@ -137,7 +163,9 @@ class Roster:
                     return
                 now = steady()
                 timed = {run: run.deadline for run in self._runs.values() if run.deadline}
-                moments = (*timed.values(), *self._lingering.values())
+                self._give_up_places(now)
+                returns = (until for _, until in self._places.values())
+                moments = (*timed.values(), *self._lingering.values(), *returns)
                 self._wake_at = min(
                     (moment for moment in moments if moment > now), default=math.inf
                 )

@@ -21,7 +21,7 @@ from ..journal import Entry
 from ..wire import _assumed
 from ..wire._assumed import Ending, Invocation
 from ..wire._json import decode_batch, encode
-from ..wire._methods import CLEAR
+from ..wire._methods import CANCEL, CLEAR
 from ..wire._types import JsonObject
 from ._call import Call, Prompt
 from ._report import Report
@@ -48,7 +48,10 @@ class Run:
         self.cancelled, self.done = threading.Event(), threading.Event()
         self.deadline: float | None = None  # on the steady clock
         self.job: Job | None = None
+        ordered = invocation.method.startswith("session/") and invocation.method != CANCEL
+        self.lane = invocation.conversation_id if ordered else None
         self.taken = self.in_handler = False
+        self.unstarted = True  # its handler is still to run, here or at its next delivery
         self._id, self._on_done = invocation.operation_id, on_done
         self._log = operation_log(self._id)
         self._telling = threading.Lock()  # held while Cloud is told of a start or an end
@@ -77,6 +80,7 @@ class Run:
         """Decide the outcome without the handler. False if it is already decided."""
         if not self._decision.acquire(blocking=False):
             return False
+        self.unstarted = False
         self._block_handler(_assumed.ending_for(response))
         self.services.control.submit(partial(self._guarded, self._settle, response, recovering))
         return True
@@ -109,6 +113,7 @@ class Run:
             recovering = response is None and not self.services.journal.begin(
                 self._id, self.invocation.method, self.report.run, again=handler.idempotent
             )
+        self.unstarted = False
         if recovering:
             response = self.report.unknown()
         response = response or self._handle(handler)
@@ -124,6 +129,7 @@ class Run:
                 return self._answer(handler, reply)
             if clearing:
                 with self._telling:
+                    self.current()
                     self.report.before_clear()
             with self._inside_handler():
                 result = handler.function(Call(self))
@@ -212,9 +218,11 @@ class Run:
             self.let_go()
         except Exception as error:
             method, trace = self.invocation.method, not isinstance(error, BeeOSError)
-            if self.tries + 1 < MAX_TRIES:
+            throttled = getattr(error, "status", None) == 429  # Cloud's "later" is no failed try
+            if throttled or self.tries + 1 < MAX_TRIES:
                 self._log.warning("left for its next delivery: %s", error, exc_info=trace)
-                self._record(self.services.journal.count_try, method)
+                if not throttled:
+                    self._record(self.services.journal.count_try, method)
                 self.let_go()
             elif not self.fail("RUNTIME_EXECUTION_FAILED", "the operation could not be started"):
                 self._log.error(

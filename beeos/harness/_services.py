@@ -5,14 +5,16 @@ from __future__ import annotations
 import logging
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Callable, MutableMapping, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, MutableMapping, NamedTuple
 
 from .. import chat, delivery, gateway, lease
-from .._net.caller import LeaseSource
 from .._net.clock import CloudClock
 from .._threads import Pool
 from ..errors import BeeOSError
 from ..journal._store import Journal
+
+if TYPE_CHECKING:
+    from ._run import Run
 
 log = logging.getLogger("beeos.harness")
 
@@ -25,13 +27,18 @@ class Handler(NamedTuple):
 class ThreadLease(threading.local):
     """The harness's lease; on a thread that is inside a handler, only that run's."""
 
-    run: LeaseSource | None = None
+    run: Run | None = None
 
     def __init__(self, leases: lease.Client) -> None:
         self._leases = leases
 
     def current(self) -> lease.Lease:
         return (self.run or self._leases).current()
+
+    def fence(self) -> None:
+        """For calls and frames that carry no lease, and so would outlive a handler's."""
+        if self.run:
+            self.run.tickets[0].current()
 
 
 @dataclass

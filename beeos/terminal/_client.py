@@ -58,9 +58,9 @@ class Client(Socket):
     def _greet(self, link: Link) -> None:
         key, now = self._transport._key, self._transport._clock.now()
         self._expect_by = steady() + self._auth_timeout
-        link.send(
-            _frames.terminal_auth(key, self._leases.current(), now=now, nonce=str(uuid.uuid4()))
-        )
+        held = self._leases.current()
+        self._secret = held.credential
+        link.send(_frames.terminal_auth(key, held, now=now, nonce=str(uuid.uuid4())))
 
     def _receive(self, link: Link, message: str | bytes) -> None:
         if self.state == "connected":
@@ -74,5 +74,5 @@ class Client(Socket):
             self._expect_by = math.inf
             self._connected()
         else:
-            said = trace.shown(message, [self._leases.current().credential])[:300]
+            said = trace.shown(message, [self._secret])[:300]
             raise Refused(f"the bridge refused the auth frame: {said}", code="auth_refused")

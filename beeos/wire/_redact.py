@@ -38,7 +38,7 @@ def redact(value: Any, depth: int = 32) -> Any:
 
 
 def scrub(text: str, secrets: Iterable[str] = ()) -> str:
-    for secret in secrets:
+    for secret in filter(None, secrets):
         text = text.replace(secret, _HIDDEN)
     return _SECRET_TEXT.sub(lambda found: (found[1] or "") + _HIDDEN, text)
 

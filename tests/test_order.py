@@ -1,0 +1,87 @@
+"""A conversation's order, when deliveries go back to Cloud and when cancels race."""
+
+import math
+
+import pytest
+
+from beeos.harness import _roster
+from support import PATIENCE, RENEW, RUN_FINISH, RUN_START, until
+
+pytestmark = pytest.mark.cloud(redelivery_after=0.5, lease_ttl=4)
+THROTTLED = {"status": 429, "headers": {"Retry-After": "3600"}}
+
+
+@pytest.fixture
+def heard():
+    return []
+
+
+@pytest.fixture
+def serve(cloud, heard, gate):
+    def answer(prompt):
+        heard.append(prompt.text)
+        if prompt.text == "slow":
+            gate.wait(PATIENCE)
+
+    return lambda: cloud.serve(answer, renew_interval=0.1)
+
+
+def test_a_prompt_that_cannot_start_yet_keeps_its_place(cloud, serve, heard):
+    cloud.inject(RUN_START, **THROTTLED)
+    prompts = [cloud.prompt(text) for text in "abc"]
+    serve()
+    assert [each.wait().outcome for each in prompts] == ["succeeded"] * 3 and heard == list("abc")
+
+
+def test_so_does_one_whose_grant_cannot_be_checked_yet(cloud, serve, heard):
+    outage = cloud.inject("*", when=lambda request: "jwks" in request.target, **THROTTLED)
+    keys, first = serve()._verifier.grant_keys, cloud.prompt("a")
+    until(lambda: outage.hits and keys._failed_at > 0)
+    keys._failed_at = -math.inf  # so that the next prompt's grant can be checked at once
+    cloud.prompt("b").wait()
+    assert first.response and heard == ["a", "b"]
+
+
+def test_so_does_a_queued_one_that_cloud_takes_back(cloud, serve, heard, gate):
+    prompts = [cloud.prompt(text) for text in ("slow", "b", "c")]
+    harness = serve()
+    until(lambda: len(harness._roster.runs()) == 3)
+    gone = list(prompts[1]._ledger.deliveries)
+    answer, before = (
+        {"status": "renewed", "renewed": [], "notPending": gone},
+        harness._roster.runs(),
+    )
+    cloud.inject(RENEW, status=200, body=answer)
+    assert before[1].done.wait(PATIENCE)
+    gate.set()
+    assert prompts[2].wait() and heard == ["slow", "b", "c"]
+
+
+@pytest.mark.cloud(redelivery_after=3600)
+def test_one_that_never_comes_back_is_not_awaited_for_ever(cloud, serve, heard, monkeypatch):
+    monkeypatch.setattr(_roster, "_RETURN_WITHIN", 0.1)
+    cloud.inject(RUN_START, **THROTTLED)
+    _, second = cloud.prompt("a"), cloud.prompt("b")
+    serve()
+    assert second.wait() and heard == ["b"]
+
+
+def test_a_late_cancel_with_no_target_spares_the_next_prompt(cloud, serve):
+    settling = cloud.inject(RUN_FINISH, status=503, times=10**6)
+    prompts = [cloud.prompt(text) for text in "ab"]
+    serve()
+    until(lambda: settling.hits)
+    assert cloud.call("session/cancel").wait().result == {"cancelled": False}
+    settling.clear()
+    assert [each.wait().outcome for each in prompts] == ["succeeded"] * 2
+
+
+def test_cancelling_a_redelivered_prompt_in_line_registers_no_run(cloud, serve, heard, gate):
+    _, second = cloud.prompt("slow"), cloud.prompt("b")
+    for delivery in cloud._operations.pending.values():
+        delivery.count = 1
+    serve()
+    until(lambda: heard)
+    cloud.cancel(second)
+    assert second.wait().outcome == "cancelled" and len(cloud.requests(RUN_START)) == 1
+    gate.set()
