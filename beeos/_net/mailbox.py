@@ -27,9 +27,11 @@ class Outbox:
     def fits(self, size: int) -> bool:
         return self._size + size <= MAX_MESSAGE and len(self._items) < _MAX_QUEUED
 
-    def put(self, item: Any, size: int) -> None:
+    def put(self, item: Any, size: int) -> int:
+        """Gives the queue's new length."""
         self._items.append((item, size))
         self._size += size
+        return len(self._items)
 
     def take(self, budget: int) -> list[Any]:
         taken = []

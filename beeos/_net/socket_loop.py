@@ -63,7 +63,8 @@ class Socket:
         self._state_listeners: list[Callable[..., object]] = []
         self._inbox = Inbox(name, self._wake)
         self._pid = os.getpid()
-        self._changed = threading.Condition()  # guards `state` and the five below
+        self._lock = threading.RLock()  # guards `state` and the five below the condition
+        self._changed = threading.Condition(self._lock)
         self._outbox = Outbox()
         self._thread: threading.Thread | None = None
         self._stopped = False
@@ -149,20 +150,22 @@ class Socket:
         self._transport._fence()
         if size > MAX_MESSAGE:
             raise LimitError(f"a message holds at most {MAX_MESSAGE >> 20} MiB")
-        with self._changed:
-            if not self._outbox.fits(size):
-                self._changed.wait_for(
-                    lambda: self._outbox.fits(size) or self.state != "connected", PATIENCE
-                )
+        with self._lock:
+            fits = self._outbox.fits(size) or self._wait_for_room(size)
             if self._stopped:
                 raise Cancelled(f"the {self._name} client is stopped")
             if self.state == "failed":
                 raise NetworkError(f"the {self._name} socket has failed: {self.error}")
-            if not self._outbox.fits(size):
+            if not fits:
                 raise LimitError(f"the {self._name} socket is {self.state} and its queue is full")
-            if not self._outbox:
+            if self._outbox.put(item, size) == 1:
                 self._wake()
-            self._outbox.put(item, size)
+
+    def _wait_for_room(self, size: int) -> bool:
+        self._changed.wait_for(
+            lambda: self._outbox.fits(size) or self.state != "connected", PATIENCE
+        )
+        return self._outbox.fits(size)
 
     # The loop
 
@@ -299,7 +302,7 @@ class Socket:
                 self._write(link, item)
         link.flush()
         listening = not self._inbox.full and len(link.unsent) < 2 * MAX_MESSAGE
-        with self._changed:  # a sender rings the bell and fills the queue in one step
+        with self._lock:  # a sender fills the queue and rings the bell in one step
             writing = bool(link.unsent or (sending and self._outbox))
         events = selectors.EVENT_READ * listening | selectors.EVENT_WRITE * writing
         if events:
