@@ -1,0 +1,101 @@
+"""The manual's code is run, and its tables are held against the code."""
+
+import operator
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import beeos
+from beeos.harness import _health, _settings
+from beeos.wire._routes import ROUTES
+from support import ROOT, runner
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+
+
+def read(page):
+    return PAGES[page].read_text("utf-8")
+
+
+def code(page):
+    return "\n\n".join(re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE))
+
+
+def first_cells(page):
+    return re.findall(r"^\| (.+?) \|", read(page), re.MULTILINE)
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    """Save a page's code as bot.py."""
+    monkeypatch.chdir(tmp_path)
+    return lambda page: Path("bot.py").write_text(code(page), "utf-8")
+
+
+def test_every_page_with_code_has_a_test_below():
+    tested = {"README.md", "getting-started.md", "handlers.md", "clients.md", "testing.md"}
+    assert {page for page in PAGES if code(page)} == tested
+
+
+def test_the_readme_shows_the_example_that_is_run():
+    assert code("README.md") == (ROOT / "examples" / "bot.py").read_text()
+    assert len([line for line in code("README.md").splitlines() if line]) <= 8
+
+
+def test_getting_started(saved):
+    saved("getting-started.md")
+    assert runner("chat", "bot.py:answer", input="hi").stdout == "You said: hi\n"
+
+
+def test_handlers(saved, cloud):
+    saved("handlers.md")
+    cloud.serve("bot.py:harness")
+    counted, refused = cloud.prompt("a b").wait(), cloud.prompt("password").wait()
+    assert (counted.text, counted.reply["parts"][0]["type"]) == ("2 words", "thinking")
+    assert (refused.text, refused.reply["state"]) == ("I can't help with that.", "refused")
+    assert cloud.call("models/list").wait().result == {"models": [{"id": "small"}]}
+    assert cloud.call("skills/install").wait().code == "INVALID_INVOCATION"
+    assert cloud.call("skills/install", {"name": "x"}).wait().result == {"installed": "x"}
+
+
+def test_clients(saved, beeos_cloud):
+    names = {}
+    exec(code("clients.md"), names)
+    names["messages"].close()
+    assert Path("copy.csv").read_bytes() == b"a,b\n1,2\n"
+    assert [row["body"] for row in names["history"]] == ["Here is the report."]
+    beeos_cloud.wait_until(lambda: beeos_cloud.drawn and beeos_cloud.screen == b"ready\r\n")
+
+
+def test_testing(users_pytest):
+    users_pytest(test_theirs=code("testing.md")).assert_outcomes(passed=2)
+
+
+def test_the_tables_are_complete():
+    operations = [cell.strip("`") for cell in first_cells("api.md") if re.fullmatch(r"`\w+`", cell)]
+    assert sorted(operations) == sorted(ROUTES)
+    types = re.findall(r"^\| ([A-Z]\w+(?:, \w+)*) \|", read("api.md").split("## Types")[1], re.M)
+    assert len(set(", ".join(types).split(", "))) == 101
+    flags = {cell.strip("`") for cell in first_cells("settings.md") if "--" in cell}
+    assert flags == set(map(_settings.flag, [*_settings.FIELDS, "log_level", "log_format"]))
+    assert all(f"`{name}`" in read("operating.md") for name in _health._METRICS)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_names_and_links_lead_somewhere(page, harness):
+    clients = {name: getattr(harness, name) for name in ("chat", "gateway")}
+    call = SimpleNamespace(files=harness.gateway.operation("id"), **clients)
+    names = SimpleNamespace(**{**vars(beeos), "harness": harness, "call": call})
+    roots = "|".join(["harness", "call", *beeos.__all__])
+    for name in re.findall(rf"`((?:{roots})(?:\.\w+)+)[`(]", read(page)):
+        assert name == "journal.sqlite3" or operator.attrgetter(name)(names)
+    for module in re.findall(r"`(\w+/_?\w+\.py)`", read(page)) if "assum" in page else ():
+        assert (ROOT / "beeos" / module).exists()
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", read(page)):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
