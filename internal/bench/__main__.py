@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import statistics
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import beeos
 from beeos_localcloud._testbed import Testbed
 
 from .measures import MEASURES
@@ -23,6 +25,7 @@ def main() -> None:
     args = parser.parse_args()
     if not set(args.measures) <= set(MEASURES):
         parser.error(f"the measures are: {' '.join(MEASURES)}")
+    compileall.compile_dir(beeos.__path__[0], quiet=1)  # as pip did for the peer
     print("| Measure | beeos | Peer, tuned | Peer, defaults | Floor | Tuned / beeos |")
     print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder, Testbed(Path(folder), grants=True) as cloud:
