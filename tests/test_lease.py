@@ -62,11 +62,20 @@ def test_a_saved_identity_is_continued(cloud, new_leases, sample, encoding):
     assert held.journal_store_id == json.loads(text)["journalStoreId"]
 
 
-@pytest.mark.parametrize("text", ["", "{", "[]", '{"version": 2}', '{"registrationId": "r"}'])
-def test_a_corrupt_identity_stops_the_start_and_is_left_alone(cloud, new_leases, text):
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ("{", "not valid JSON"),
+        ("[]", "object"),
+        ('{"version": 2}', "version 2"),
+        ('{"registrationId": "r"}', "handlerIdentity"),
+    ],
+)
+def test_a_corrupt_identity_stops_the_start_and_is_left_alone(cloud, new_leases, text, cause):
     cloud.state_dir.mkdir()
     (cloud.state_dir / _identity.FILE_NAME).write_text(text)
-    with pytest.raises(StateError, match="left untouched"):
+    with pytest.raises(StateError, match=f"{cause}.*left untouched"):
         new_leases().start()
     assert (cloud.state_dir / _identity.FILE_NAME).read_text() == text and not cloud.requests()
 

@@ -55,6 +55,8 @@ def load(folder: Path) -> Identity | None:
         return None
     except Exception as error:
         cause = str(error).replace("the answer", "it")
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"it is not valid JSON ({cause})"
         raise StateError(
             f"the identity file {path} cannot be used: {cause}. It was left untouched. Repair or "
             "restore it: with a new one, Cloud refuses the instance until its owner resets it"
