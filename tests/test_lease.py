@@ -67,7 +67,7 @@ def test_a_saved_identity_is_continued(cloud, new_leases, sample, encoding):
     [
         ("", "not valid JSON"),
         ("{", "not valid JSON"),
-        ("[]", "object"),
+        ("[]", "registrationId"),
         ('{"version": 2}', "version 2"),
         ('{"registrationId": "r"}', "handlerIdentity"),
     ],
