@@ -36,6 +36,11 @@ def test_the_doctor_warns_of_the_clock_and_the_keys_mode_and_writes_nothing(clou
     assert not cloud.state_dir.exists() and not cloud.requests("runtimeRegister")
 
 
+def test_the_doctor_notices_a_misspelt_variable(doctor, monkeypatch):
+    monkeypatch.setenv("BEEOS_WORKER", "2")
+    assert "BEEOS_WORKER is not read; did you mean BEEOS_WORKERS?" in doctor().stdout
+
+
 def test_the_doctor_says_what_to_fix(cloud, doctor, tmp_path, stack):
     cloud.serve(print).stop()  # the cloud now knows its key
     keygen(tmp_path / "other.json")
@@ -50,6 +55,7 @@ def test_the_doctor_says_what_to_fix(cloud, doctor, tmp_path, stack):
         ("--state-dir", tmp_path / "spoilt", 1, "Repair or restore it"),
         ("--state-dir", tmp_path / "other.json" / "x", 1, "choose another"),
         ("--message-url", "http://{}:{}".format(*closed.getsockname()), 1, "Check the URL"),
+        ("--message-url", cloud.gateway_url, 1, "Is this the Message Service's URL?"),
     ]:
         done = doctor(flag, value)
         assert (done.returncode, said in done.stdout) == (code, True), done.stdout + done.stderr

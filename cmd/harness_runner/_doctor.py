@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import difflib
 import os
 import sys
 from collections import Counter
@@ -13,14 +14,19 @@ from urllib.parse import urlsplit
 
 from beeos import BeeOSError, Harness, Transport, gateway, journal, load_key
 from beeos._net.adapter import is_loopback
+from beeos._net.caller import ONCE, Caller
 from beeos._net.clock import steady
 from beeos.errors import ApiError, ConfigError, GrantError
 from beeos.harness import _settings
 from beeos.journal._folder import claim
 from beeos.lease import _identity
+from beeos.wire._routes import ROUTES
+
+from ._logs import SETTINGS
 
 _Findings = Iterator[Tuple[str, str]]
 _TIMEOUT = 5.0
+_BARE_READ = ROUTES["runtimeDeliveriesRead"]._replace(auth="none")
 _ADVICE = {
     "certificate": "For a private CA set REQUESTS_CA_BUNDLE; also check this machine's date",
     "timeout": "Check the URL, the firewall and HTTPS_PROXY",
@@ -50,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
             harness = Harness(**given)
             with harness._transport as transport:
                 reached = check("gateway", lambda: _reach(transport, "gateway"))
-                check("message service", lambda: _reach(transport, "message"))
+                check("message service", lambda: _check_message_service(transport))
                 if reached:
                     check("clock", lambda: _check_clock(transport))
                     check("signature", lambda: _check_signature(transport))
@@ -66,6 +72,11 @@ def _check_settings(given: dict[str, object]) -> _Findings:
     for url in map(urlsplit, (settings.gateway_url, settings.message_url)):
         if url.scheme == "http" and not is_loopback(url.hostname or ""):
             yield "warn", f"{url.netloc} is plain http, so credentials travel in the clear"
+    names = (*_settings.FIELDS, *(row[0] for row in SETTINGS))
+    known = [variable for name in names for variable in _settings.variables(name)]
+    for name in sorted(set(os.environ) - set(known)):
+        for meant in difflib.get_close_matches(name.upper(), known, 1, cutoff=0.9):
+            yield "warn", f"{name} is not read; did you mean {meant}?"
 
 
 def _check_key(path: Path) -> _Findings:
@@ -114,6 +125,16 @@ def _reach(transport: Transport, service: str) -> _Findings:
     yield "ok", f"{origin} answers" + (", with a good certificate" if "https" in origin[:5] else "")
 
 
+def _check_message_service(transport: Transport) -> _Findings:
+    """A read with no credential takes nothing, and only the wrong service lacks its route."""
+    yield from _reach(transport, "message")
+    try:
+        Caller(transport, None)._request(_BARE_READ, body={}, timeout=_TIMEOUT, retry=ONCE)
+    except ApiError as error:
+        if error.status in (404, 405):
+            raise BeeOSError(f"{error}. Is this the Message Service's URL?") from None
+
+
 def _check_clock(transport: Transport) -> _Findings:
     offset = transport._clock.offset
     if abs(offset) > 30:
@@ -139,4 +160,7 @@ def _check_grant_keys(harness: Harness) -> _Findings:
         try:
             yield "ok", f"{len(harness._verifier.grant_keys.fingerprints())} usable"
         except GrantError as error:
-            yield "warn", f"{error}. Deliveries with a grant will wait for it, unless --grants off"
+            advice = (
+                "Harmless if this Cloud sends no grants; a delivery with one waits for the keys"
+            )
+            yield "warn", f"{error}. {advice}"
