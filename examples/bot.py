@@ -9,4 +9,5 @@ def answer(prompt):
     yield prompt.text
 
 
-harness.run()
+if __name__ == "__main__":
+    harness.run()

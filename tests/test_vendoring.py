@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from support import PATIENCE, ROOT, TEXT
+from support import PATIENCE, ROOT, TEXT, runner
 
 APP = """
 import sys
@@ -24,6 +24,20 @@ def test_a_copy_of_the_folder_works_under_any_name(cloud, spawn, tmp_path):
     assert cloud.prompt(TEXT).wait().text == TEXT.upper() and (copy / "py.typed").exists()
     process.terminate()
     assert process.wait(PATIENCE) == 0
+
+
+def test_chat_keeps_a_vendored_agent_off_the_configured_cloud(cloud, tmp_path):
+    shutil.copytree(ROOT / "beeos", tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "bot.py").write_text(
+        "from mine import Harness\n"
+        "harness = Harness.from_env()\n"
+        "answer = harness.on_prompt(lambda prompt: harness._settings.instance_id)\n"
+    )
+    options = {"cwd": tmp_path, "env": {**os.environ, **cloud.environment}}
+    said = runner("chat", "bot.py:answer", input="hi", **options).stdout
+    assert said.startswith("inst_") and cloud.instance_id not in said
+    refused = runner("chat", "bot.py:harness", **options)
+    assert refused.returncode == 2 and "vendored copy" in refused.stderr
 
 
 def test_the_sdk_never_names_itself_the_command_or_asyncio():

@@ -31,6 +31,10 @@ def load_target(target: str, settings: Mapping[str, Any], *, fresh: bool = False
             agent = getattr(agent, part)
         if isinstance(agent, Harness):
             return agent
+        if type(agent).__name__ == "Harness":
+            raise ConfigError(
+                f"TARGET {target!r} is the Harness of a vendored copy; run its module with python"
+            )
         if not callable(agent):
             raise ConfigError(f"TARGET {target!r} is neither a prompt function nor a Harness")
         # A function that the module gave to its own harness needs that harness running.

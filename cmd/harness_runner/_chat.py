@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import io
 import json
+import os
 import re
 import signal
 import sys
@@ -38,10 +39,14 @@ def main(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="beeos-chat-"))
         cloud = stack.enter_context(Testbed(Path(folder)))
+        os.environ.update(cloud.environment)  # for a vendored SDK, or clients made at import
         harness = load_agent(args, {**args.flags, **cloud.settings}, _built_in)
         sockets = harness._settings.realtime or harness._settings.terminal
         if sockets and not importlib.util.find_spec("websockets"):
-            raise ConfigError("the local cloud's sockets need websockets: pip install '.[local]'")
+            install = f"{sys.executable} -m pip install '.[local]'"
+            raise ConfigError(
+                f"the local cloud's sockets need websockets; in a clone, run {install}"
+            )
         cloud.serve(harness)
         for line in _lines():
             if line.strip() == "/quit":
