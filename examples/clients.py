@@ -27,7 +27,7 @@ transport = Transport(
 leases = lease.Client(
     transport,
     instance_id=os.environ["BEEOS_INSTANCE_ID"],
-    state_dir=os.environ["BEEOS_STATE_DIR"],
+    state_dir=os.environ.get("BEEOS_STATE_DIR"),
     methods=["models/list"],
 )
 

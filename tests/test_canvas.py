@@ -3,6 +3,7 @@ import queue
 import pytest
 
 from beeos import canvas
+from beeos.errors import ConfigError
 from beeos_localcloud._sockets import send_to_all
 from support import PATIENCE, QUICK, until
 
@@ -30,6 +31,11 @@ def test_the_harness_dials_on_first_use(cloud):
     cloud.wait_until(lambda: cloud.drawn == [("é", b"\x00out")])
     client.leave("é")
     cloud.wait_until(lambda: not cloud._canvas.members("é"))
+
+
+def test_text_is_not_a_payload(client):
+    with pytest.raises(ConfigError, match="is bytes"):
+        client.send("notes", "text")
 
 
 def test_joins_go_out_before_queued_payloads(cloud, client):

@@ -118,6 +118,11 @@ def test_a_handler_reaches_its_files_with_the_grant(cloud, harness):
     assert call.wait().result == ["input", {"url": "u"}]
 
 
+def test_a_lone_string_is_one_participant(cloud, client):
+    client.channels.create("someone")
+    assert cloud.requests("channelCreate")[0].json["participants"] == ["someone"]
+
+
 def test_a2a_errors_are_returned(cloud, client):
     unknown_method = client.a2a.rpc(cloud.agent_id, "nope", {})
     unknown_agent = client.a2a.rpc("nobody", "message/send", {})

@@ -42,6 +42,37 @@ def test_what_a_prompt_carries(cloud):
     assert sent.reply["state"] == "completed"
 
 
+def test_what_a_generator_returns_is_its_last_piece(cloud):
+    def answer(prompt):
+        if prompt.text == "both":
+            yield "a"
+        return "b"
+
+    cloud.serve(answer)
+    assert [cloud.prompt(text).wait().text for text in ("both", "early")] == ["ab", "b"]
+
+
+def test_a_forgotten_return_is_logged(cloud, caplog):
+    cloud.serve(lambda prompt: prompt.reply.write(prompt.text.strip()))
+    assert cloud.prompt("x").wait().text == "x" and "is empty" not in caplog.text
+    assert cloud.prompt(" ").wait().outcome == "succeeded" and "is empty" in caplog.text
+
+
+def test_the_constructor_points_to_from_env(beeos_cloud):
+    with pytest.raises(ConfigError, match=r"Harness\.from_env\(\) to read AGENT_GATEWAY_URL"):
+        Harness()
+
+
+def test_a_lone_string_is_one_capability(cloud):
+    cloud.serve(print, capabilities="canvas")
+    assert "canvas" in cloud.requests("runtimeRegister")[0].json["capabilities"]
+
+
+def test_an_operation_that_nobody_takes_says_so(cloud):
+    with pytest.raises(TimeoutError, match="Is an agent being served"):
+        cloud.prompt("x").wait(0)
+
+
 def test_parts_that_cloud_put_in_the_reply_survive(cloud):
     prompt = cloud.prompt("hi")
     prompt._reply.fields["parts"] = [{"type": "custom", "kind": "k", "data": 2**80}]

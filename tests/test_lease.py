@@ -80,6 +80,14 @@ def test_a_corrupt_identity_stops_the_start_and_is_left_alone(cloud, new_leases,
     assert (cloud.state_dir / _identity.FILE_NAME).read_text() == text and not cloud.requests()
 
 
+def test_a_lone_client_continues_the_identity_of_a_harness(cloud, new_leases):
+    harness = cloud.serve(print, state_dir=None)
+    before = harness.lease.current()
+    harness.stop()
+    cloud.expire_lease()
+    assert hold(new_leases(state_dir=None)).journal_store_id == before.journal_store_id
+
+
 def test_a_restart_resumes_a_live_lease_and_rolls_past_an_expired_one(cloud, leases):
     first = leases.current()
     leases.stop()

@@ -9,7 +9,7 @@ from .._net.caller import Caller, LeaseSource, granted
 from .._net.transport import Transport
 from ..errors import ApiError, BeeOSError, NetworkError, ProtocolError
 from ..wire import _answers
-from ..wire._json import as_object, decode_batch, need
+from ..wire._json import as_object, decode_batch, listed, need
 from ..wire._routes import ROUTES
 from ..wire._types import AppendReceipt, Delivery, OperationHistory, Renewal
 
@@ -37,11 +37,11 @@ class Client(Caller):
 
     def renew(self, delivery_ids: Iterable[str]) -> Renewal:
         """Keep deliveries from coming back. Those in `notPending` are no longer ours."""
-        answer = self._with_ids("runtimeDeliveriesRenew", _listed(delivery_ids), "renewed")
+        answer = self._with_ids("runtimeDeliveriesRenew", listed(delivery_ids), "renewed")
         return {"renewed": _ids(answer, "renewed"), "notPending": _ids(answer, "notPending")}
 
     def ack(self, delivery_ids: Iterable[str]) -> None:
-        ids = _listed(delivery_ids)
+        ids = listed(delivery_ids)
         answer = self._with_ids("runtimeDeliveriesAck", ids, "acknowledged")
         if set(_ids(answer, "deliveryIds")) != set(ids):
             raise ProtocolError("runtimeDeliveriesAck: Cloud acknowledged another set of ids")
@@ -90,10 +90,6 @@ class Client(Caller):
         if need(answer, "status", str) != status:
             raise ProtocolError(f"{operation}: the status is not {status!r}")
         return answer
-
-
-def _listed(ids: Iterable[str]) -> list[str]:
-    return [ids] if isinstance(ids, str) else list(ids)
 
 
 def _ids(answer: Any, name: str) -> list[str]:

@@ -9,7 +9,7 @@ from .._net.caller import Caller, idempotency
 from .._net.response import Response
 from ..errors import ApiError, BeeOSError
 from ..wire import _answers
-from ..wire._json import as_object, decode, need, present
+from ..wire._json import as_object, decode, listed, need, present
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES
 from ..wire._types import BridgeConfig, CanvasToken, JsonObject, RpcResult
@@ -77,7 +77,7 @@ class A2a(Group):
 class Channels(Group):
     def create(self, participants: Iterable[str], metadata: Mapping[str, str] | None = None) -> str:
         """Open a channel, and return its id."""
-        body = {"participants": list(participants), "metadata": dict(metadata or {})}
+        body = {"participants": listed(participants), "metadata": dict(metadata or {})}
         return need(self._call("channelCreate", body=body), "id", str)
 
 

@@ -11,7 +11,7 @@ import contextlib
 import threading
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Generator
 
 from .. import chat, lease
 from .._threads import Job
@@ -159,6 +159,8 @@ class Run:
                     text = result
                 elif result is not None:
                     _stream(result, reply)
+                elif not (reply._ending or reply.text or reply._draft.parts):
+                    self._log.warning("the reply is empty: the handler returned and wrote nothing")
         except ReplyClosed:
             if not (reply._ending or reply._ended):
                 raise
@@ -237,16 +239,24 @@ class Run:
             self.done.set()
 
 
-def _stream(pieces: Any, reply: chat.Reply) -> None:
-    if isinstance(pieces, (bytes, dict)) or not isinstance(pieces, Iterable):
+def _stream(result: Any, reply: chat.Reply) -> None:
+    if isinstance(result, (bytes, dict)) or not isinstance(result, Iterable):
         raise TypeError(
-            f"a prompt handler returns str or yields pieces, not {type(pieces).__name__}"
+            f"a prompt handler returns str or yields pieces, not {type(result).__name__}"
         )
-    try:
+    with contextlib.closing(_pieces(result)) as pieces:
         for piece in pieces:
             if isinstance(piece, dict):
                 reply.add_part(piece)  # type: ignore[arg-type]
             else:
                 reply.write("" if piece is None else piece)
+
+
+def _pieces(result: Any) -> Generator[Any, None, None]:
+    """What a handler yields, and then the text that it returns."""
+    try:
+        last = yield from result
     finally:
-        getattr(pieces, "close", lambda: None)()  # a generator's own clean-up runs now
+        getattr(result, "close", lambda: None)()  # a stream's own clean-up runs now
+    if isinstance(last, str):
+        yield last

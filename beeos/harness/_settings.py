@@ -18,6 +18,8 @@ from .. import backoff
 from .._process import split_command
 from ..errors import ConfigError
 from ..keys import Key
+from ..lease._identity import state_folder
+from ..wire._json import listed
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST
 from ..wire._routes import base_url
 
@@ -160,14 +162,19 @@ def parsed(name: str, value: object, parse: Callable[[str], Any]) -> Any:
         raise ConfigError(f"{variables(name)[0]} ({flag(name)}) {error}") from None
 
 
+def _missing(name: str) -> str:
+    if from_variables(name):
+        return f"pass {name}=, or call Harness.from_env() to read {variables(name)[0]}"
+    return f"set {variables(name)[0]} or {flag(name)}: {FIELDS[name].metadata['help']}"
+
+
 def resolve(given: Mapping[str, Any]) -> Settings:
     """Check every setting, and name all that are wrong at once."""
     values, problems = {**given, **(imposed.get() or {})}, []
     known = [field.name for field in dataclasses.fields(Settings)]
     for name in ("gateway_url", "message_url", "instance_id", "key_file"):
         if values.get(name) is None and not (name == "key_file" and values.get("key")):
-            help = FIELDS[name].metadata["help"]
-            problems.append(f"set {variables(name)[0]} or {flag(name)}: {help}")
+            problems.append(_missing(name))
     for name, value in list(values.items()):
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
@@ -182,8 +189,6 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     if problems:
         raise ConfigError("\n".join(problems))
     settings = Settings(**values)
-    home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    settings.state_dir = (
-        settings.state_dir or _path(home) / "beeos" / settings.instance_id
-    ).absolute()
+    settings.state_dir = state_folder(settings.state_dir, settings.instance_id)
+    settings.capabilities = listed(settings.capabilities)
     return settings

@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from pathlib import Path
 from typing import Callable, Iterable, TypeVar
 
 from .. import backoff
@@ -20,6 +19,7 @@ from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, StateError
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
 from ..wire._methods import advertised
 from ..wire._types import ConnectionState
+from ._identity import state_folder
 from ._registrar import NotYet, Registrar
 
 log = logging.getLogger("beeos.lease")
@@ -40,7 +40,7 @@ class Client:
         transport: Transport,
         *,
         instance_id: str,
-        state_dir: str | os.PathLike[str],
+        state_dir: str | os.PathLike[str] | None = None,
         methods: Iterable[str] = (),
         capabilities: Iterable[str] = (),
         handler_identity: str | None = None,
@@ -52,7 +52,8 @@ class Client:
         manifest_digest: str = MANIFEST_DIGEST,
     ) -> None:
         self._transport = transport
-        self._registrar = Registrar(transport, instance_id, Path(state_dir), save_identity)
+        folder = state_folder(state_dir, instance_id)
+        self._registrar = Registrar(transport, instance_id, folder, save_identity)
         self._offer: dict[str, object] = {
             "contractRevision": contract_revision,
             "manifestDigest": manifest_digest,

@@ -42,6 +42,12 @@ def derived(instance_id: str) -> Identity:
     return Identity(str(uuid.uuid4()), handler, store, "1")
 
 
+def state_folder(given: str | os.PathLike[str] | None, instance_id: str) -> Path:
+    """A harness and a lone lease client share the default, and so the identity that Cloud knows."""
+    home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(os.path.expanduser(given or Path(home, "beeos", instance_id))).absolute()
+
+
 def load(folder: Path) -> Identity | None:
     path = folder / FILE_NAME
     try:

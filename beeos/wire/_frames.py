@@ -73,6 +73,8 @@ def canvas_frame(canvas_id: str, payload: bytes) -> bytes:
         name = b""
     if not 1 <= len(name) <= 255:
         raise ConfigError("a canvas id is 1 to 255 bytes of UTF-8")
+    if isinstance(payload, str):
+        raise ConfigError("a canvas payload is bytes; encode the text first")
     return bytes([len(name)]) + name + payload
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, Iterable, TypeVar
 
 from ..errors import ConfigError, LimitError, ProtocolError
 
@@ -94,6 +94,11 @@ def counter(source: object, name: str) -> str:
     if not (text.isascii() and text.isdigit() and len(text) <= 20):
         raise ProtocolError(f"the answer has no counter {name!r}")
     return text
+
+
+def listed(names: Iterable[str]) -> list[str]:
+    """A lone string is one name, not its letters."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 def present(**fields: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Iterable
 from typing_extensions import get_args
 
 from ..errors import ConfigError
+from ._json import listed
 from ._types import Capability, Method
 
 PROMPT, CANCEL, CLEAR = "session/prompt", "session/cancel", "session/clear"
@@ -22,7 +23,7 @@ def check_method(name: str) -> None:
 
 def advertised(methods: Iterable[str], extra: Iterable[str]) -> tuple[list[str], list[str]]:
     """Methods and capabilities in a fixed order: a registration id is bound to its payload."""
-    wanted, capabilities = set(methods), {"transport", *extra}
+    wanted, capabilities = set(listed(methods)), {"transport", *listed(extra)}
     for method in wanted:
         check_method(method)
         family = method.partition("/")[0]

@@ -108,7 +108,11 @@ class Operation:
 
     def wait(self, timeout: float | None = 20) -> Operation:
         """Wait for the final response and the acknowledgement."""
-        wait_until(self._world, lambda: self.response and self.acknowledged, timeout)
+        try:
+            wait_until(self._world, lambda: self.response and self.acknowledged, timeout)
+        except TimeoutError as error:
+            hint = "" if self.messages else "; nothing took it up. Is an agent being served?"
+            raise TimeoutError(f"{error} for {self!r}{hint}") from None
         return self
 
     def __repr__(self) -> str:
