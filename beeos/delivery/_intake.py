@@ -87,10 +87,6 @@ class Intake:
         self._reader: threading.Thread | None = None
         self._keeper: threading.Thread | None = None
 
-    @property
-    def held(self) -> int:
-        return len(self._working)
-
     def start(self) -> None:
         self._leases._watchers.append(self._on_lease)
         self._keeper = spawn("keeper", self._keep)

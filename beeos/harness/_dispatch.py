@@ -28,7 +28,7 @@ class Dispatcher:
         services: Services,
         roster: Roster,
         handlers: Mapping[str, Handler],
-        check_grant: Callable[[Ticket, Invocation], None],
+        check_grant: Callable[[Ticket], None],
     ) -> None:
         self._services, self._roster = services, roster
         self._handlers, self._check_grant = handlers, check_grant
@@ -129,7 +129,7 @@ class Dispatcher:
                 "COMMAND_EXPIRED", "the deadline passed before the operation began"
             )
         try:
-            self._check_grant(run.tickets[0], invocation)
+            self._check_grant(run.tickets[0])
         except GrantError as error:
             if error.transient:
                 raise

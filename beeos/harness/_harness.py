@@ -17,7 +17,6 @@ from ..delivery._intake import Intake, Ticket
 from ..errors import BeeOSError, ConfigError, GrantError
 from ..journal._store import Journal
 from ..keys import load_key
-from ..wire._assumed import Invocation
 from ..wire._methods import CANCEL, PROMPT, check_method
 from . import _settings
 from ._dispatch import Dispatcher
@@ -227,7 +226,7 @@ class Harness:
         if self.canvas._wanted:
             self.canvas.start()
 
-    def _check_grant(self, ticket: Ticket, invocation: Invocation) -> None:
+    def _check_grant(self, ticket: Ticket) -> None:
         grant = ticket.delivery.get("executionGrant")
         if grant and self._settings.grants != "off":
             self._verifier.verify_grant(grant, ticket.delivery["message"], ticket.lease)

@@ -159,7 +159,7 @@ class Run:
                     text = result
                 elif result is not None:
                     _stream(result, reply)
-                elif not (reply._ending or reply.text or reply._draft.parts):
+                elif not (reply._ending or reply._draft.body or reply._draft.parts):
                     self._log.warning("the reply is empty: the handler returned and wrote nothing")
         except ReplyClosed:
             if not (reply._ending or reply._ended):
