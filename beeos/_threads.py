@@ -7,9 +7,11 @@ import logging
 import threading
 import time
 from collections import deque
-from typing import Any, Callable, Hashable, Iterable
+from typing import Any, Callable, Hashable, Iterable, TypeVar
 
 log = logging.getLogger("beeos")
+
+Listener = TypeVar("Listener", bound=Callable[..., object])
 
 _IDLE_LIFETIME = 60.0
 _MAX_CALLBACKS = 1_024

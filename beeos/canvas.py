@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Callable
 from . import backoff, gateway, lease
 from ._net import trace
 from ._net.caller import ONCE
-from ._net.socket_loop import Listener, Socket
+from ._net.socket_loop import Socket
 from ._net.transport import Transport
+from ._threads import Listener
 from .errors import ProtocolError
 from .wire import _frames
 from .wire._signing import signed_headers

@@ -10,8 +10,9 @@ from . import backoff, chat, lease
 from ._net import socket_loop, trace
 from ._net.caller import ONCE
 from ._net.clock import steady
-from ._net.socket_loop import Listener, Refused, Socket
+from ._net.socket_loop import Refused, Socket
 from ._net.transport import Transport
+from ._threads import Listener
 from .errors import NetworkError
 from .wire import _centrifugo
 from .wire._frames import is_final_close

@@ -13,12 +13,12 @@ import os
 import selectors
 import socket
 import threading
-from typing import TYPE_CHECKING, Any, Callable, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 from typing_extensions import Self
 
 from .. import backoff
-from .._threads import join, spawn
+from .._threads import Listener, join, spawn
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from ..wire._frames import is_final_close
 from ..wire._lease import Lease
@@ -32,7 +32,6 @@ from .transport import Transport
 if TYPE_CHECKING:
     from .link import Link
 
-Listener = TypeVar("Listener", bound=Callable[..., object])
 
 PING_INTERVAL = 30.0
 PATIENCE = 10.0  # for a pong, for room in the queue, and for a connection to count as healthy

@@ -56,7 +56,7 @@ class Client(Caller):
     ) -> Message:
         """Send a whole message. Sending the same `id` again makes no second one."""
         body = {"type": type, "content": content, **present(reply_to=reply_to)}
-        return self._create(conversation_id, body, id)
+        return self._create("runtimeConversationMessageCreate", conversation_id, body, id)
 
     def stream(
         self,
@@ -69,7 +69,7 @@ class Client(Caller):
         """Open a new streaming message. For a prompt Cloud has opened one: see `reply`."""
         body = {"type": type, "content": {}, **present(reply_to=reply_to), "state": "streaming"}
         pinned = self._pinned()
-        row = pinned._create(conversation_id, body, id)
+        row = pinned._create("runtimeConversationMessageCreate", conversation_id, body, id)
         if row.get("idempotent"):
             row = pinned._row(conversation_id, row["id"])
         reply = Reply(pinned, conversation_id, row["id"], row)
@@ -127,10 +127,7 @@ class Client(Caller):
     ) -> Message:
         """`send`, on the general v2 route, which channels use."""
         body = {"type": type, "content": content, **present(reply_to=reply_to, sender=sender)}
-        answer = self._call(
-            "conversationMessageSend", conversation_id, body=body, headers=idempotency(id)
-        )
-        return _answers.message(answer)
+        return self._create("conversationMessageSend", conversation_id, body, id)
 
     def history_v2(
         self, conversation_id: str, *, cursor: str | None = None, limit: int | None = None
@@ -208,10 +205,10 @@ class Client(Caller):
         body = self._request(route, conversation_id, message_id).read()
         return _answers.message(decode(body, exact=True))
 
-    def _create(self, conversation_id: str, body: JsonObject, id: str | None) -> Message:
-        answer = self._call(
-            "runtimeConversationMessageCreate", conversation_id, body=body, headers=idempotency(id)
-        )
+    def _create(
+        self, operation: str, conversation_id: str, body: JsonObject, id: str | None
+    ) -> Message:
+        answer = self._call(operation, conversation_id, body=body, headers=idempotency(id))
         return _answers.message(answer)
 
     def _page(

@@ -25,8 +25,7 @@ class Client(Caller):
         body = {"schemaVersion": 1, "maxCount": count, "blockMs": round(block * 1000)}
         response = self._request(ROUTES["runtimeDeliveriesRead"], body=body, timeout=block + 10)
         answer = decode_batch(response.read())
-        if need(answer, "status", str) != "deliveries":
-            raise ProtocolError("runtimeDeliveriesRead: the status is not 'deliveries'")
+        _expect("runtimeDeliveriesRead", answer, "deliveries")
         deliveries = []
         for item in need(answer, "deliveries", list) if answer.get("deliveries") else ():
             try:
@@ -64,8 +63,7 @@ class Client(Caller):
             answer = self._call(
                 "runtimeOperationMessageAppend", operation_id, body=body, headers=granted(grant)
             )
-            if need(answer, "status", str) != "persisted":
-                raise ProtocolError("runtimeOperationMessageAppend: the status is not 'persisted'")
+            _expect("runtimeOperationMessageAppend", answer, "persisted")
         except BeeOSError as error:
             if not _answer_lost(error):
                 raise
@@ -87,9 +85,13 @@ class Client(Caller):
         answer = self._call(
             operation, body={"schemaVersion": 1, "deliveryIds": ids}, timeout=timeout
         )
-        if need(answer, "status", str) != status:
-            raise ProtocolError(f"{operation}: the status is not {status!r}")
+        _expect(operation, answer, status)
         return answer
+
+
+def _expect(operation: str, answer: Any, status: str) -> None:
+    if need(answer, "status", str) != status:
+        raise ProtocolError(f"{operation}: the status is not {status!r}")
 
 
 def _ids(answer: Any, name: str) -> list[str]:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from typing import Callable, Iterable, TypeVar
+from typing import Callable, Iterable
 
 from .. import backoff
 from .._net.clock import steady
 from .._net.transport import Transport
-from .._threads import Callbacks, call_each, join, spawn
+from .._threads import Callbacks, Listener, call_each, join, spawn
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, StateError
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
 from ..wire._methods import advertised
@@ -24,7 +24,6 @@ from ._registrar import NotYet, Registrar
 
 log = logging.getLogger("beeos.lease")
 
-_Listener = TypeVar("_Listener", bound=Callable[..., object])
 _FREE_ROLLS = 3  # an expired registration and a wrong generation can both come in one start
 
 
@@ -77,12 +76,12 @@ class Client:
         self._pid = os.getpid()
         self._acquired = 0
 
-    def on_change(self, listener: _Listener) -> _Listener:
+    def on_change(self, listener: Listener) -> Listener:
         """Call `listener(lease)` for each new lease, and with None when it is lost."""
         self._listeners.append(listener)
         return listener
 
-    def on_starvation(self, listener: _Listener) -> _Listener:
+    def on_starvation(self, listener: Listener) -> Listener:
         """Call `listener(seconds, recovered)` after a long time with no lease, and at its end."""
         self._starvation_listeners.append(listener)
         return listener

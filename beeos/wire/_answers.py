@@ -87,7 +87,7 @@ def error_fields(answer: Any) -> tuple[str | None, str | None, Any]:
 
 
 def present_fields(answer: Any) -> dict[str, Any]:
-    return {name: value for name, value in as_object(answer).items() if value is not None}
+    return present(**as_object(answer))
 
 
 def _with_counters(fields: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import base64
 import importlib
 import os
 import sys
@@ -12,6 +11,7 @@ from typing import Any, Sequence
 import beeos
 from beeos.errors import BeeOSError, ConfigError
 from beeos.harness import _settings
+from beeos.wire._signing import b64
 
 from . import _logs
 from ._agent import load_agent
@@ -51,7 +51,7 @@ def _keygen(args: argparse.Namespace) -> None:
     path = args.path or args.key_file or _settings.from_variables("key_file") or "beeos-key.json"
     key = beeos.keygen(path)
     print(f"wrote {path}; bind an instance in Cloud to this public key:", file=sys.stderr)
-    print(base64.b64encode(key.public_key).decode())
+    print(b64(key.public_key))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import base64
 import difflib
 import os
 import sys
@@ -21,6 +20,7 @@ from beeos.harness import _settings
 from beeos.journal._folder import claim
 from beeos.lease import _identity
 from beeos.wire._routes import ROUTES
+from beeos.wire._signing import b64
 
 from ._logs import SETTINGS
 
@@ -80,7 +80,7 @@ def _check_settings(given: dict[str, object]) -> _Findings:
 
 
 def _check_key(path: Path) -> _Findings:
-    yield "ok", f"public key {base64.b64encode(load_key(path).public_key).decode()}"
+    yield "ok", f"public key {b64(load_key(path).public_key)}"
     if os.name == "posix" and path.stat().st_mode & 0o007:
         yield "warn", f"other users can read it; run chmod 600 {path}"
 

@@ -12,16 +12,14 @@ from pathlib import Path
 import beeos
 from beeos_localcloud._testbed import Testbed
 
-from .measures import MEASURES
-
-_COLUMNS = ("ours", "tuned", "default", "floor")
+from .measures import CLIENTS, MEASURES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parser.add_argument("measures", nargs="*", help=f"of: {' '.join(MEASURES)} (default: all)")
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--clients", nargs="+", choices=_COLUMNS, default=_COLUMNS)
+    parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=CLIENTS)
     args = parser.parse_args()
     if not set(args.measures) <= set(MEASURES):
         parser.error(f"the measures are: {' '.join(MEASURES)}")
@@ -41,7 +39,7 @@ def main() -> None:
 
 
 def _row(label: str, medians: dict[str, float]) -> str:
-    cells = [_shown(medians[name]) if name in medians else "" for name in _COLUMNS]
+    cells = [_shown(medians[name]) if name in medians else "" for name in CLIENTS]
     both = "tuned" in medians and "ours" in medians
     ratio = f"{medians['tuned'] / medians['ours']:.2f}" if both else ""
     return f"| {' | '.join([label, *cells, ratio])} |"

@@ -18,7 +18,7 @@ from beeos_localcloud._testbed import Testbed
 from .stage import running
 
 Figures = Dict[str, float]
-_EVERYONE = ("ours", "tuned", "default", "floor")
+CLIENTS = ("ours", "tuned", "default", "floor")
 
 
 def _count(name: str, usual: int) -> int:
@@ -145,9 +145,9 @@ def _socket(kind: str, cloud: Testbed, name: str) -> Figures:
 
 
 MEASURES: dict[str, tuple[Callable[[Testbed, str], Figures], tuple[str, ...]]] = {
-    "prompt": (prompt, _EVERYONE),
-    "consumer": (consumer, _EVERYONE),
-    "stream": (stream, _EVERYONE),
+    "prompt": (prompt, CLIENTS),
+    "consumer": (consumer, CLIENTS),
+    "stream": (stream, CLIENTS),
     "latency": (latency, ("ours", "tuned", "floor")),
     "idle": (idle, ("ours", "tuned")),
     "scale": (scale, ("ours",)),
