@@ -7,7 +7,8 @@ from typing import Any, Mapping, cast
 
 from typing_extensions import Literal
 
-from ._net.caller import Caller, LeaseSource
+from ._net.caller import HttpClient
+from ._net.scope import LeaseSource
 from ._net.transport import Transport
 from .errors import ProtocolError
 from .wire._json import need
@@ -18,7 +19,7 @@ from .wire._types import Claim, JsonObject
 __all__ = ["Client"]
 
 
-class Client(Caller):
+class Client(HttpClient):
     """Each answer is Cloud's JSON, with a `status` that has been checked."""
 
     def __init__(self, transport: Transport, leases: LeaseSource) -> None:
@@ -37,6 +38,7 @@ class Client(Caller):
         *,
         request_id: str | None = None,
     ) -> JsonObject:
+        """Claim one operation by its ids. Cloud deduplicates on `request_id`."""
         fields = {
             **self._asking(request_id),
             "operationId": operation_id,
@@ -49,6 +51,7 @@ class Client(Caller):
         )
 
     def renew(self, claim: Claim) -> JsonObject:
+        """Keep a claim from expiring."""
         answer = self._post("runtimeClaimRenew", claim["operationId"], fields=_own_fields(claim))
         return _checked(answer, "renewed", "fenced", "expired", "terminal")
 
@@ -57,11 +60,12 @@ class Client(Caller):
         claim: Claim,
         reason: Literal["completed", "cancelled", "worker_shutdown", "claim_rejected"],
     ) -> None:
+        """Give a claim up."""
         fields = {**_own_fields(claim), "reason": reason}
         self._post("runtimeClaimRelease", claim["operationId"], fields=fields)
 
     def _asking(self, request_id: str | None) -> JsonObject:
-        instance_id = self._source().current().instance_id
+        instance_id = self._core.lease().instance_id
         return {"claimRequestId": request_id or str(uuid.uuid4()), "instanceId": instance_id}
 
     def _post(self, operation: str, *ids: str, fields: JsonObject) -> Any:
@@ -75,7 +79,7 @@ class Client(Caller):
                 "runtimeLeaseCredential": lease.credential,
             }
 
-        return self._call(operation, *ids, build=build)
+        return self._core.call(operation, *ids, build=build)
 
 
 def _own_fields(claim: Claim) -> JsonObject:

@@ -34,6 +34,7 @@ class Key:
         self._signer = signer
 
     def sign(self, message: bytes) -> bytes:
+        """The 64-byte signature of a message."""
         signature = self._signer(message)
         if len(signature) != 64:
             raise ConfigError("the signer must return the 64 bytes of the signature alone")

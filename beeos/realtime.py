@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, TypeVar
 
 from . import backoff, chat, lease
+from ._face import core_of
 from ._net import socket_loop, trace
-from ._net.caller import ONCE
 from ._net.clock import steady
-from ._net.socket_loop import Refused, Socket
+from ._net.scope import ONCE, Scope
+from ._net.socket_loop import Refused, Socket, SocketLoop
 from ._net.transport import Transport
-from ._threads import Listener
 from .errors import NetworkError
 from .wire import _centrifugo
 from .wire._frames import is_final_close
@@ -21,14 +21,18 @@ from .wire._time import unix_seconds
 from .wire._types import Message
 
 if TYPE_CHECKING:
-    from ._net.link import Link
+    from ._net.connection import Connection
 
 __all__ = ["Client"]
 
 _REMEMBERED_IDS, _REMEMBERED_FOR = 2_048, 300.0
+_OnMessage = TypeVar("_OnMessage", bound=Callable[[Message], object])
+_OnGap = TypeVar("_OnGap", bound=Callable[[], object])
 
 
-class Client(Socket):
+class Client(Socket["_Loop"]):
+    """Hears of the instance's new chat messages, between `start()` and `stop()`."""
+
     def __init__(
         self,
         transport: Transport,
@@ -36,51 +40,60 @@ class Client(Socket):
         *,
         reconnect: backoff.BackoffPolicy = backoff.RECONNECT,
     ) -> None:
-        super().__init__("realtime", transport, leases, reconnect)
-        self._chat = chat.Client(transport, leases)
+        self._core = _Loop(transport, leases, reconnect)
+
+    def on_message(self, listener: _OnMessage) -> _OnMessage:
+        """Call `listener(message)` once for each new message."""
+        self._core.message_listeners.append(listener)
+        return listener
+
+    def on_gap(self, listener: _OnGap) -> _OnGap:
+        """Call `listener()` after a reconnect that may have missed messages: read the history."""
+        self._core.gap_listeners.append(listener)
+        return listener
+
+
+class _Loop(SocketLoop):
+    def __init__(
+        self, transport: Transport, leases: lease.Client, reconnect: backoff.BackoffPolicy
+    ) -> None:
+        super().__init__("realtime", core_of(transport), core_of(leases), reconnect)
+        self._transport = transport
         self._protocol = _centrifugo.Protocol()
         self._seen: OrderedDict[str, float] = OrderedDict()
-        self._message_listeners: list[Callable[..., object]] = []
-        self._gap_listeners: list[Callable[..., object]] = []
-        # The harness takes cancels here, ahead of any slow listener.
-        self._intercept: Callable[[Message], bool] = lambda message: False
         self._silence = math.inf
-
-    def on_message(self, listener: Listener) -> Listener:
-        """Call `listener(message)` once for each new message."""
-        self._message_listeners.append(listener)
-        return listener
-
-    def on_gap(self, listener: Listener) -> Listener:
-        """Call `listener()` after a reconnect that may have missed messages: read the history."""
-        self._gap_listeners.append(listener)
-        return listener
+        self.message_listeners: list[Callable[..., object]] = []
+        self.gap_listeners: list[Callable[..., object]] = []
+        # Each may take a message on the socket's thread, ahead of any slow listener.
+        self.interceptors: list[Callable[[Message], bool]] = []
 
     def _target(self) -> tuple[str, dict[str, str]]:
-        token = self._chat._under(self._leases, self._over, ONCE).realtime_token()
+        scope = Scope(self._leases, self._lease_over, ONCE)
+        token = chat.Client(self._transport, scope).realtime_token()
         self._secret = token["token"]
         if "expires_at" in token:
-            self._renew_within(unix_seconds(token["expires_at"]) - self._transport._clock.now())
+            self._renew_within(unix_seconds(token["expires_at"]) - self._http.clock.now())
         return token["centrifugo_url"], {}
 
-    def _greet(self, link: Link) -> None:
+    def _greet(self, connection: Connection) -> None:
         self._expect_by = steady() + socket_loop.PATIENCE
-        link.send(self._protocol.connect(self._secret))
+        connection.send(self._protocol.connect(self._secret))
 
-    def _receive(self, link: Link, message: str | bytes) -> None:
+    def _receive(self, connection: Connection, message: str | bytes) -> None:
         trace.frame("realtime", message)
         for event in self._protocol.read(message):
             if isinstance(event, _centrifugo.Published):
-                if self._is_new(event.message["id"]) and not self._intercept(event.message):
-                    self._inbox.add(self._message_listeners, len(message), event.message)
+                row = event.message
+                if self._is_new(row["id"]) and not any(take(row) for take in self.interceptors):
+                    self._inbox.add(self.message_listeners, len(message), row)
             elif isinstance(event, _centrifugo.Ping):
                 if event.wants_pong:
-                    link.send(_centrifugo.PONG)
+                    connection.send(_centrifugo.PONG)
             elif isinstance(event, _centrifugo.Connected):
                 self._on_connected(event)
             else:
                 reason = scrub(f"Centrifugo said {event.reason}", [self._secret])[:300]
-                link.close_code = event.code
+                connection.close_code = event.code
                 raise Refused(reason) if event.final else NetworkError(reason, transient=True)
         if self.state == "connected":
             self._expect_by = steady() + self._silence
@@ -92,7 +105,7 @@ class Client(Socket):
         self._connected()
         if event.gap:
             self._log.warning("messages may have been missed while the socket was down")
-            self._inbox.add(self._gap_listeners, 0)
+            self._inbox.add(self.gap_listeners, 0)
 
     def _is_final(self, close_code: int | None) -> bool:
         if close_code == _centrifugo.STATE_INVALIDATED:

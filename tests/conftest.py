@@ -7,7 +7,7 @@ import pytest
 
 from beeos import Harness, Transport, lease, load_key
 from beeos_localcloud._testbed import Testbed
-from support import PATIENCE, QUICK, ROOT, RUNNER, until
+from support import PATIENCE, QUICK, ROOT, RUNNER, SOURCES, until
 
 pytest_plugins = ["beeos_localcloud.plugin", "pytester"]
 
@@ -96,7 +96,7 @@ def spawn(cloud, stack, tmp_path):
 def users_pytest(pytester, monkeypatch):
     """Run a user's suite, given as modules by name, with our plugin and no other."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "internal")]))
+    monkeypatch.setenv("PYTHONPATH", SOURCES)
 
     def run(**modules):
         pytester.makepyfile(**modules)

@@ -21,6 +21,7 @@ NOW, NONCE = 1790000000, "00000000-0000-4000-8000-000000000001"
 LEASE = Lease(INSTANCE, "host-a", "7", "lease-1", "store", "1", "r", "", 1, "example-credential")
 QUICK = backoff.BackoffPolicy(float("inf"), 1, 20, 2)
 RUNNER = [sys.executable, str(ROOT / "cmd" / "harness_runner")]
+SOURCES = os.pathsep.join(str(ROOT / part) for part in ("", "cmd", "internal"))
 TEXT = "héllo 世界 🐝"
 PATIENCE = 20
 
@@ -98,3 +99,7 @@ def is_gone(pid):
     """True once a process has ended, reaped or not."""
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return state.stdout.strip()[:1] in ("", "Z")
+
+
+def session(harness):
+    return harness._core.latest

@@ -74,8 +74,8 @@ def test_what_was_queued_under_one_lease_does_not_leave_under_the_next(cloud, cl
     client.send("c", b"old")
     until(lambda: outage.hits)
     cloud.fence_lease()
-    leases._doubt()
-    until(lambda: client._lease and client._lease.runtime_epoch == "2")
+    leases._core.doubt()
+    until(lambda: client._core._lease and client._core._lease.runtime_epoch == "2")
     outage.clear()
     client.send("c", b"new")
     assert cloud.wait_until(lambda: cloud.drawn) == [("c", b"new")]

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import SOURCES
 
 
 def chaos(*args):
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "internal")])}
+    env = {**os.environ, "PYTHONPATH": SOURCES}
     command = [sys.executable, "-m", "chaos", "--operations", "900", "--every", "50", *args]
     return subprocess.run(command, env=env, capture_output=True, encoding="utf-8", timeout=900)
 

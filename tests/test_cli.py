@@ -148,7 +148,7 @@ def test_settings_work_as_people_type_them(monkeypatch):
     }
     for name, value in {**SETTINGS, **typed}.items():
         monkeypatch.setenv(name, value)
-    given = Harness.from_env(workers=5)._settings
+    given = Harness.from_env(workers=5)._core.parts.settings
     assert (given.gateway_url, given.instance_id) == ("http://host/eu", INSTANCE)
     assert (given.grants, given.realtime, given.workers, given.drain_timeout) == (
         "require",

@@ -3,7 +3,7 @@
 import pytest
 
 from beeos.errors import ConfigError
-from support import PATCH, PATIENCE, until
+from support import PATCH, PATIENCE, session, until
 
 
 def boundary_steps(cloud):
@@ -15,7 +15,7 @@ def test_a_clear_waits_for_the_running_prompt_and_runs_inside_the_steps(cloud, h
     harness.on("session/clear")(lambda call: [prompt.outcome, *boundary_steps(cloud)])
     cloud.serve(harness)
     prompt, clear = cloud.prompt("hi"), cloud.call("session/clear")
-    until(lambda: len(harness._roster.runs()) == 2)
+    until(lambda: len(session(harness)._roster.operations()) == 2)
     gate.set()
     assert clear.wait().result == ["succeeded", "prepare", "resetting"]
     assert boundary_steps(cloud) == ["prepare", "resetting", "reset_done", "commit"]

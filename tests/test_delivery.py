@@ -138,3 +138,9 @@ def test_failed_reads_and_acks_are_reported_and_tried_again(cloud, consume):
     consume(lambda *_: None, on_error=errors.put)
     cloud.wait_until(lambda: operation.acknowledged)
     assert [errors.get(timeout=PATIENCE).status for _ in "12"] == [500, 503]
+
+
+def test_a_handler_that_stops_its_consumer_is_still_acknowledged(cloud, consume):
+    consumer = consume(lambda *_: consumer.stop())
+    operation = cloud.call("models/list")
+    assert cloud.wait_until(lambda: operation.acknowledged)

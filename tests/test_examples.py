@@ -105,7 +105,7 @@ def test_two_yjs_documents_converge_across_a_dropped_socket(cloud, transport, le
     cloud._canvas._members.clear()
     one.append("é")
     two.append("🐝")
-    until(lambda: not any(client._outbox for client in clients))
+    until(lambda: not any(client._core._outbox for client in clients))
     assert (str(one), str(two)) == ("aé", "a🐝")
     cloud.drop_socket("canvas")
     until(lambda: str(one) == str(two))

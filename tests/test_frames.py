@@ -6,7 +6,7 @@ import random
 import pytest
 from websocket import ABNF
 
-from beeos._net.link import Decoder
+from beeos._net.connection import Decoder
 from beeos.errors import ConfigError, LimitError, ProtocolError
 from beeos.wire import _centrifugo, _frames
 from support import KEY, LEASE, NONCE, NOW, TEXT, VECTORS, random_bytes, random_json

@@ -100,7 +100,7 @@ print(peak() - before, digest.hexdigest())
     ],
 )
 def test_an_output_goes_only_over_https_to_the_allowed_origin(client, monkeypatch, url, allowed):
-    monkeypatch.setattr(client._transport, "_send", pytest.fail)
+    monkeypatch.setattr(client._core.http, "send", pytest.fail)
     with pytest.raises(ConfigError):
         client.operation("op").upload_output(url, io.BytesIO(), allowed_origin=allowed)
 
@@ -141,7 +141,7 @@ def test_an_mcp_stream_is_handed_over_unread(client):
     with client.connectors.stream(call, headers={"Accept": "text/event-stream"}) as stream:
         assert stream.headers["content-type"] == "text/event-stream"
         assert next(iter(stream)) == b"event: message\n"
-    assert not client._transport._flights
+    assert not client._core.http.closing.watchers
 
 
 def test_a_raw_lease_call(cloud, transport, leases):

@@ -258,3 +258,18 @@ def test_a_boundary_assertion_is_bound_to_its_grant_and_fence(verifier):
             verifier.verify_boundary(sign({**claims, **change}, OTHER), grant, FENCE)
     with pytest.raises(GrantError, match="signature"):
         verifier.verify_boundary(sign(claims, OURS), grant, FENCE)
+
+
+@pytest.mark.parametrize("mode", ["verify", "require"])
+def test_a_slow_key_set_holds_up_only_what_needs_it(cloud, mode, monkeypatch):
+    monkeypatch.setattr(_keyset, "_TIMEOUT", 3600)
+    cloud.serve(lambda prompt: str(prompt.text == "now" or prompt.cancelled.wait()), grants=mode)
+    running = cloud.prompt("wait")
+    cloud.wait_until(lambda: running.messages)
+    stall, rotated = cloud.inject("grantKeys", delay=3600), []
+    cloud._grants.sign = lambda c: sign(c, kid="local" if rotated else rotated.append(1) or "new")
+    waiting = cloud.prompt("now", conversation_id="rotated")
+    cloud.wait_until(lambda: stall.hits)
+    cloud.cancel(running)
+    assert running.wait().outcome == "cancelled"
+    assert cloud.prompt("now").wait().outcome == "succeeded" and not waiting.messages

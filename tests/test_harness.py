@@ -8,7 +8,18 @@ import pytest
 from beeos import Harness, OperationError
 from beeos.errors import ConfigError
 from beeos.wire._methods import METHODS
-from support import APPEND, PATCH, PATIENCE, READ, RENEW, RUN_FINISH, RUN_START, TEXT, until
+from support import (
+    APPEND,
+    PATCH,
+    PATIENCE,
+    READ,
+    RENEW,
+    RUN_FINISH,
+    RUN_START,
+    TEXT,
+    session,
+    until,
+)
 
 
 def test_a_prompt_streams_and_is_reported_in_order(cloud, gate):
@@ -296,10 +307,10 @@ def test_a_forbidden_run_does_not_run(cloud, status):
 def test_stop_ends_the_poll_drains_and_leaves_no_thread(cloud, gate):
     harness = cloud.serve(lambda prompt: gate.wait() and "drained")
     running, queued = cloud.prompt("one"), cloud.prompt("two")
-    until(lambda: running.messages and len(harness._roster.runs()) == 2)
+    until(lambda: running.messages and len(session(harness)._roster.operations()) == 2)
     stopper = threading.Thread(target=harness.stop)
     stopper.start()
-    until(lambda: len(harness._roster.runs()) == 1)
+    until(lambda: len(session(harness)._roster.operations()) == 1)
     gate.set()
     stopper.join(PATIENCE)
     assert running.text == "drained" and running.acknowledged and not queued.messages
@@ -336,3 +347,17 @@ def test_slow_renewals_do_not_starve_acks(cloud, gate):
     until(lambda: slow.hits)
     assert cloud.prompt("now").wait().acknowledged
     gate.set()
+
+
+def test_a_users_thread_waits_for_the_drain_whatever_its_name(cloud, harness):
+    def use():
+        with harness:
+            cloud.wait_until(lambda: prompt.messages)
+        seen.append(prompt.acknowledged)
+
+    harness.on_prompt(lambda prompt: str(until(lambda: not harness.stats()["ready"])))
+    prompt, seen = cloud.prompt("hi"), []
+    thread = threading.Thread(target=use, name="beeos-agent")
+    thread.start()
+    thread.join(PATIENCE)
+    assert seen == [True]

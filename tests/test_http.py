@@ -11,7 +11,7 @@ import responses
 
 from beeos import Transport, backoff, gateway, load_key
 from beeos._net import response
-from beeos._net.adapter import way_to
+from beeos._net.libraries import Endpoint
 from beeos.errors import ApiError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from beeos.wire._signing import signed_headers
 from support import KEY, PATIENCE, TEXT, FixedLease
@@ -220,15 +220,41 @@ def test_proxy_and_ca_settings_are_resolved_explicitly(monkeypatch, tmp_path):
     monkeypatch.setenv("NO_PROXY", "direct.example")
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", __file__)
     session = requests.Session()
-    way = way_to("https://cloud.example", session)
-    assert (way.proxies, way.verify) == ({"all": "http://from-env.example"}, __file__)
+    endpoint = Endpoint("https://cloud.example", session)
+    assert (endpoint.proxies, endpoint.verify) == ({"all": "http://from-env.example"}, __file__)
     assert (
-        way_to("https://direct.example", session).proxies
-        == way_to("https://127.0.0.1", session).proxies
+        Endpoint("https://direct.example", session).proxies
+        == Endpoint("https://127.0.0.1", session).proxies
         == {}
     )
     session.proxies["https"] = "http://mine.example"
-    assert way_to("https://cloud.example", session).proxies == {"all": "http://mine.example"}
+    assert Endpoint("https://cloud.example", session).proxies == {"all": "http://mine.example"}
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "gone"))
     with pytest.raises(ConfigError, match="REQUESTS_CA_BUNDLE"):
-        way_to("https://cloud.example", session)
+        Endpoint("https://cloud.example", session)
+
+
+def test_a_sessions_source_address_is_used(cloud):
+    session = requests.Session()
+    session.get_adapter("http://").init_poolmanager(1, 1, source_address=("127.0.0.2", 0))
+    key = load_key(cloud.key_file)
+    with Transport(key=key, gateway_url=cloud.gateway_url, session=session) as transport:
+        gateway.Client(transport).files.list()
+        (connection,) = cloud._servers[0]._connections.values()
+        assert connection.getpeername()[0] == "127.0.0.2"
+
+
+def test_an_adapter_that_rewrites_the_host_reaches_each_one(cloud):
+    class Balancing(requests.adapters.HTTPAdapter):
+        def send(self, request, **options):
+            request.url = hosts.pop(0) + request.path_url
+            return super().send(request, **options)
+
+    hosts, session = [cloud.gateway_url, cloud.message_url], requests.Session()
+    session.mount("http://", Balancing())
+    key = load_key(cloud.key_file)
+    with Transport(key=key, gateway_url=cloud.gateway_url, session=session) as transport:
+        gateway.Client(transport).files.list()
+        with pytest.raises(ApiError, match="no such route"):
+            gateway.Client(transport).files.list()
+    assert [request.service for request in cloud.requests()] == ["gateway", "message"]

@@ -11,7 +11,7 @@ from beeos import Harness, journal
 from beeos.errors import StateError
 from beeos.journal import _store
 from beeos.journal._store import Journal
-from support import PATIENCE, ROOT, TESTDATA, runner
+from support import PATIENCE, ROOT, TESTDATA, runner, session
 
 
 @pytest.fixture
@@ -114,10 +114,10 @@ def test_a_disk_that_turns_read_only_stops_new_work_but_reports_the_old(cloud, g
     harness = cloud.serve(answer)
     running, queued = cloud.prompt("one"), cloud.prompt("two")
     cloud.wait_until(lambda: running.text)
-    harness._dispatcher._services.journal._db.execute("PRAGMA query_only = 1")
+    session(harness)._services.journal._db.execute("PRAGMA query_only = 1")
     gate.set()
-    harness._thread.join(PATIENCE)
-    assert "readonly" in str(harness._fatal)
+    session(harness)._thread.join(PATIENCE)
+    assert "readonly" in str(session(harness).fatal)
     assert (running.outcome, queued.outcome, queued.text) == ("succeeded", None, "")
 
 

@@ -2,6 +2,7 @@ import json
 import logging
 import queue
 import shutil
+import threading
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from beeos import Key, Transport, backoff, lease, load_key
 from beeos._net import clock
 from beeos.errors import ApiError, LeaseLost, StateError
-from beeos.lease import _client, _identity
+from beeos.lease import _identity, _keeper
 from support import PATIENCE, QUICK, TESTDATA, until
 
 REGISTER, HEARTBEAT = "runtimeRegister", "runtimeHeartbeat"
@@ -170,7 +171,7 @@ def test_a_fence_is_fatal_if_retrying_is_off(cloud, new_leases):
     client = new_leases(fenced_retry=None)
     hold(client)
     cloud.fence_lease()
-    until(lambda: client._fatal)
+    until(lambda: client._core.fatal)
     with pytest.raises(LeaseLost, match="fenced"):
         client.wait()
 
@@ -212,7 +213,7 @@ def test_a_refused_or_outlasted_heartbeat_loses_the_lease(cloud, leases, fault):
 
 
 def test_a_lease_that_ran_out_during_suspend_is_not_used(leases, monkeypatch):
-    monkeypatch.setattr(_client, "steady", lambda: clock.steady() + 3600)
+    monkeypatch.setattr(_keeper, "steady", lambda: clock.steady() + 3600)
     with pytest.raises(LeaseLost):
         leases.current()
 
@@ -267,3 +268,23 @@ def test_a_step_of_the_wall_clock_does_not_cost_the_lease(cloud, leases, monkeyp
     seen = len(cloud.requests(HEARTBEAT))
     cloud.wait_until(lambda: [r.status for r in cloud.requests(HEARTBEAT)[seen:]].count(200) >= 2)
     assert leases.current() == first and len(cloud.requests(REGISTER)) == 1
+
+
+def test_a_start_after_a_stop_that_timed_out_leaves_one_lease_thread(cloud, gate, monkeypatch):
+    def slow(message):
+        signing.set()
+        return gate.wait() and real.sign(message)
+
+    real, signing = load_key(cloud.key_file), threading.Event()
+    with Transport(key=Key(real.public_key, slow), gateway_url=cloud.gateway_url) as transport:
+        client = lease.Client(transport, instance_id=cloud.instance_id, state_dir=cloud.state_dir)
+        client.start()
+        assert signing.wait(PATIENCE)
+        with monkeypatch.context() as patch:
+            patch.setattr(_keeper, "join", lambda thread, timeout: None)
+            client.stop()
+        with client:
+            gate.set()
+            client.wait(PATIENCE)
+            assert [thread.name for thread in threading.enumerate()].count("beeos-lease") == 1
+    assert len(cloud.requests(REGISTER)) == 1

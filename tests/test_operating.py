@@ -1,17 +1,21 @@
 """The doctor, the health port and the logs."""
 
+import errno
 import json
 import os
+import queue
 import socket
 import subprocess
+import threading
 
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from beeos import Harness, keygen
+from beeos._net.server import Handler, Server
 from beeos.errors import ConfigError
-from support import APPEND, PATIENCE, RUN_START, runner, until
+from support import APPEND, PATIENCE, RUN_START, runner, session, until
 
 
 @pytest.fixture
@@ -62,7 +66,9 @@ def test_the_doctor_says_what_to_fix(cloud, doctor, tmp_path, stack):
 
 
 def get(harness, path):
-    return requests.get("http://{}:{}".format(*harness._health.address) + path, timeout=PATIENCE)
+    return requests.get(
+        "http://{}:{}".format(*session(harness)._health.address) + path, timeout=PATIENCE
+    )
 
 
 def test_metrics_are_the_numbers_of_stats(cloud, gate):
@@ -78,7 +84,7 @@ def test_metrics_are_the_numbers_of_stats(cloud, gate):
         expected.update({(f"beeos_{name}", *label): number for label, number in rows.items()})
     gate.set()
     assert served == expected and served["beeos_operations_total", "succeeded"] == 1
-    assert harness._health.address[0] == "127.0.0.1"
+    assert session(harness)._health.address[0] == "127.0.0.1"
 
 
 def test_readiness_follows_the_lease_and_liveness_does_not(cloud):
@@ -95,7 +101,7 @@ def test_readiness_follows_the_lease_and_liveness_does_not(cloud):
 def test_a_silent_or_rude_client_does_not_stop_the_probes(cloud):
     harness = cloud.serve(print, health_port=0)
     for data in (b"", b"\r\n\r\n", b"GET /\xff\r\n\r\n"):
-        with socket.create_connection(harness._health.address) as client:
+        with socket.create_connection(session(harness)._health.address) as client:
             client.sendall(data)
             assert get(harness, "/healthz").ok
 
@@ -124,3 +130,19 @@ def test_json_logs_carry_the_operation_and_the_trace_shows_a_refused_shape(cloud
     assert prompt.params["runtimeRunId"] in refused and "unknown field" in refused
     sent = cloud.requests(APPEND)[0].headers
     assert sent["authorization"][7:] not in text and sent["x-beeos-execution-grant"] not in text
+
+
+def test_a_server_pauses_while_accept_fails():
+    pauses, failing = queue.Queue(), threading.Event()
+
+    class Exhausted(socket.socket):
+        def accept(self):
+            failing.wait()
+            raise OSError(errno.EMFILE, "Too many open files")
+
+    server = Server("health", Exhausted(), Handler, None)
+    wait = server._closed.wait
+    server._closed.wait = lambda seconds: pauses.put(seconds) or wait(seconds)
+    failing.set()
+    assert pauses.get(timeout=PATIENCE) >= 0.1
+    server.close()

@@ -5,7 +5,8 @@ import math
 import pytest
 
 from beeos.harness import _roster
-from support import PATIENCE, RENEW, RUN_FINISH, RUN_START, until
+from beeos.harness._state import Phase
+from support import PATIENCE, RENEW, RUN_FINISH, RUN_START, session, until
 
 pytestmark = pytest.mark.cloud(redelivery_after=0.5, lease_ttl=4)
 THROTTLED = {"status": 429, "headers": {"Retry-After": "3600"}}
@@ -35,7 +36,7 @@ def test_a_prompt_that_cannot_start_yet_keeps_its_place(cloud, serve, heard):
 
 def test_so_does_one_whose_grant_cannot_be_checked_yet(cloud, serve, heard):
     outage = cloud.inject("*", when=lambda request: "jwks" in request.target, **THROTTLED)
-    keys, first = serve()._verifier.grant_keys, cloud.prompt("a")
+    keys, first = session(serve())._dispatcher._verifier.grant_keys._core, cloud.prompt("a")
     until(lambda: outage.hits and keys._failed_at > 0)
     keys._failed_at = -math.inf  # so that the next prompt's grant can be checked at once
     cloud.prompt("b").wait()
@@ -45,14 +46,14 @@ def test_so_does_one_whose_grant_cannot_be_checked_yet(cloud, serve, heard):
 def test_so_does_a_queued_one_that_cloud_takes_back(cloud, serve, heard, gate):
     prompts = [cloud.prompt(text) for text in ("slow", "b", "c")]
     harness = serve()
-    until(lambda: len(harness._roster.runs()) == 3)
+    until(lambda: len(session(harness)._roster.operations()) == 3)
     gone = list(prompts[1]._ledger.deliveries)
     answer, before = (
         {"status": "renewed", "renewed": [], "notPending": gone},
-        harness._roster.runs(),
+        session(harness)._roster.operations(),
     )
     cloud.inject(RENEW, status=200, body=answer)
-    assert before[1].done.wait(PATIENCE)
+    until(lambda: before[1].phase is Phase.RETURNED)
     gate.set()
     assert prompts[2].wait() and heard == ["slow", "b", "c"]
 

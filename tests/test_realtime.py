@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from beeos import realtime
+from beeos import chat, realtime
 from beeos._net import socket_loop
 from support import PATIENCE, QUICK, TEXT, until
 
@@ -53,7 +53,7 @@ def test_missed_messages_are_recovered_by_offset(cloud, connect, heard):
     for names in ("abc", "de"):
         publish_while_down(cloud, names)
         assert ids(heard, len(names)) == list(names)
-    assert [position["offset"] for position in client._protocol.positions.values()] == [5]
+    assert [position["offset"] for position in client._core._protocol.positions.values()] == [5]
 
 
 def test_a_gap_that_cannot_be_recovered_is_signalled(cloud, connect, heard):
@@ -110,11 +110,11 @@ def test_in_the_harness(cloud, heard, gate, where):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="centrifuge-python needs Python 3.10")
-def test_the_official_client_hears_what_ours_does(cloud, connect, heard):
+def test_the_official_client_hears_what_ours_does(cloud, connect, heard, leases):
     import centrifuge
 
     rows = [{"id": str(number), "content": f"{TEXT}\n\u2028"} for number in range(50)]
-    token = connect()._chat.realtime_token()
+    token = chat.Client(connect()._core._transport, leases).realtime_token()
 
     async def listen():
         got = asyncio.Queue()

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from beeos import BeeOSError, _threads, backoff, journal
-from beeos.harness import _report, _run
+from beeos.harness import _operation, _report
 from support import (
     ACK,
     APPEND,
@@ -148,18 +148,20 @@ def test_a_run_that_loses_its_lease_or_delivery_can_write_no_more(cloud, gate, l
     assert not any(b"after" in request.body for request in cloud.requests())
 
 
-def test_a_deaf_handler_neither_holds_its_operation_nor_the_pool(cloud, gate, caplog):
+def test_a_handler_that_ignores_its_cancel_neither_holds_its_operation_nor_the_pool(
+    cloud, gate, caplog
+):
     def answer(prompt):
         return prompt.text if prompt.text != "hang" else gate.wait() and "too late"
 
     harness = cloud.serve(answer, workers=1, cancel_grace=0.05, renew_interval=0.1)
-    deaf, behind = cloud.prompt("hang", deadline=1), cloud.prompt("next")
-    assert (deaf.wait().code, deaf.reply["stop_reason"]) == ("COMMAND_EXPIRED", "timeout")
-    assert behind.wait().text == "next" and harness._roster.stuck == 1
+    stuck, behind = cloud.prompt("hang", deadline=1), cloud.prompt("next")
+    assert (stuck.wait().code, stuck.reply["stop_reason"]) == ("COMMAND_EXPIRED", "timeout")
+    assert behind.wait().text == "next" and harness.stats()["handlers_stuck"] == 1
     until(lambda: "a new worker takes its place" in caplog.text)
     gate.set()
-    until(lambda: harness._roster.stuck == 0)
-    assert deaf.text == ""
+    until(lambda: harness.stats()["handlers_stuck"] == 0)
+    assert stuck.text == ""
 
 
 @pytest.mark.parametrize("fault", [{"drop": True}, {"status": 500}, {"status": 504}])
@@ -240,7 +242,7 @@ def test_a_response_refused_for_good_is_kept_and_never_run_again(cloud, harness,
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(_report, "PERSISTENT", backoff.BackoffPolicy(2, 1, 1, 1))
-    monkeypatch.setattr(_run, "MAX_TRIES", 3)
+    monkeypatch.setattr(_operation, "MAX_TRIES", 3)
 
 
 def test_what_can_never_be_settled_is_given_up_and_kept(cloud, impatient, caplog):

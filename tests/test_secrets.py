@@ -29,14 +29,14 @@ def test_secrets_stay_secret(cloud, harness, caplog, gate):
 
     @harness.on_prompt
     def answer(prompt):
-        run, client = prompt._run, prompt.gateway
-        shown.extend([prompt, run.invocation, run.tickets[0].delivery, harness.lease.current()])
+        held, client = prompt._scope.leases, prompt.gateway
+        shown.extend([prompt, held.invocation, held.ticket.delivery, harness.lease.current()])
         shown.extend(
             [prompt.chat.realtime_token(), client.tokens.canvas(), client.tokens.messaging()]
         )
         sent = client.files.upload(io.BytesIO(b"x"), file_name="f")
         shown.extend([client.files.resolve(sent["fileId"]), client.files.presign("a", "b")])
-        shown.append(claims.Client(harness._transport, harness.lease).next())
+        shown.append(claims.Client(harness._core.parts.transport, harness.lease).next())
         failing(lambda: prompt.chat.deliver_cron(prompt.conversation_id, "boom"))
         failing(lambda: prompt.files.presign_output("boom"))
         failing(lambda: prompt.chat.history_boundary("boom", "prepare", {}))
@@ -51,7 +51,7 @@ def test_secrets_stay_secret(cloud, harness, caplog, gate):
     for socket in (harness.realtime, harness.terminal, harness.canvas):
         socket.start()
         socket.wait(PATIENCE)
-        cloud.drop_socket(socket._name)
+        cloud.drop_socket(socket._core.name)
     cloud.call("session/clear").wait()
     prompt = cloud.prompt("hi")
     cloud.wait_until(lambda: prompt.text or prompt.response)
@@ -63,9 +63,9 @@ def test_secrets_stay_secret(cloud, harness, caplog, gate):
     harness.stop()
     files += [path.read_bytes() for path in cloud.state_dir.iterdir()]
     shown += [
-        harness._settings,
-        harness._transport._key,
-        vars(harness._transport._key),
+        harness._core.parts.settings,
+        harness._core.parts.transport._core.key,
+        vars(harness._core.parts.transport._core.key),
         harness.stats(),
     ]
 

@@ -10,7 +10,8 @@ import pytest
 
 from beeos import canvas, realtime, terminal
 from beeos._net import mailbox, socket_loop
-from beeos._net.link import Link, dial
+from beeos._net.connection import Connection, dial
+from beeos._threads import Stop
 from beeos.errors import ApiError, BeeOSError, Cancelled, LimitError, NetworkError
 from beeos_localcloud._sockets import send_to_all
 from support import PATIENCE, QUICK, until
@@ -64,7 +65,7 @@ def test_a_socket_follows_its_lease(cloud, client):
     client.wait(PATIENCE)
     cloud.fence_lease()
     assert next_states(5)[2:] == ["disconnected", "connecting", "connected"]
-    assert client._lease.runtime_epoch == "2"
+    assert client._core._lease.runtime_epoch == "2"
 
 
 @pytest.mark.cloud(lease_ttl=2)
@@ -104,15 +105,15 @@ def test_a_silent_server_is_noticed(cloud, client, monkeypatch):
     client.wait(PATIENCE)
     monkeypatch.setattr(socket_loop, "PING_INTERVAL", 0.05)
     monkeypatch.setattr(socket_loop, "PATIENCE", 0.05)
-    client._wake()  # its first ping is still 30 s away, so nothing will be heard
+    client._core._wake()  # its first ping is still 30 s away, so nothing will be heard
     assert next_states(3)[-1] == "reconnecting"
 
 
 def test_pings_keep_an_idle_socket_alive(cloud, transport, leases, monkeypatch):
-    pings, ping = [], Link.ping
+    pings, ping = [], Connection.ping
     monkeypatch.setattr(socket_loop, "PING_INTERVAL", 0.05)
     monkeypatch.setattr(socket_loop, "PATIENCE", 1)
-    monkeypatch.setattr(Link, "ping", lambda link: pings.append(ping(link)))
+    monkeypatch.setattr(Connection, "ping", lambda link: pings.append(ping(link)))
     with terminal.Client(transport, leases):
         until(lambda: len(pings) > 30)
     assert cloud._terminal.accepted == 1
@@ -132,7 +133,7 @@ def test_a_slow_consumer_holds_back_the_socket_and_loses_nothing(cloud, transpor
     with terminal.Client(transport, leases) as client:
         typist = threading.Thread(target=lambda: [cloud.type(bytes(1 << 20)) for _ in range(32)])
         typist.start()
-        until(lambda: client._inbox.full)
+        until(lambda: client._core._inbox.full)
         sizes = []
         while sum(sizes) < 32 << 20:
             sizes.append(len(client.receive(PATIENCE)) or 1 << 30)
@@ -163,21 +164,21 @@ def test_a_redirect_is_not_followed_and_no_origin_is_sent(cloud, transport, raw_
         f"HTTP/1.1 302 Found\r\nLocation: {cloud._sockets.url}/agent\r\n\r\n".encode()
     )
     with pytest.raises(ApiError, match="302"):
-        dial(transport, url, {}, threading.Event(), 100)
+        dial(transport._core, url, {}, Stop(), 100)
     assert b"origin" not in asked.get().lower() and not cloud._sockets._open
 
 
 def test_a_stalled_handshake_has_a_deadline(transport, raw_server):
-    transport._timeout = 0.2
+    transport._core.timeout = 0.2
     with pytest.raises(NetworkError, match="in time"):
-        dial(transport, raw_server(b"HTTP/1.1 101")[0], {}, threading.Event(), 100)
+        dial(transport._core, raw_server(b"HTTP/1.1 101")[0], {}, Stop(), 100)
 
 
 def test_stop_wakes_a_stalled_handshake(transport, leases, raw_server):
     url, asked = raw_server(b"")
     with terminal.Client(transport, leases, url=url) as client:
         asked.get(timeout=PATIENCE)
-    assert client._thread is None
+    assert client._core._thread is None
 
 
 def test_the_queue_is_bounded_while_disconnected(cloud, transport, leases):

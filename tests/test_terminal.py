@@ -63,7 +63,7 @@ def test_a_real_shell_answers_and_sees_none_of_our_settings(cloud, monkeypatch):
 
 
 def test_it_is_off_by_default(cloud):
-    assert cloud.serve(print).terminal._thread is None
+    assert cloud.serve(print).terminal._core._thread is None
     assert "terminal" not in cloud.requests("runtimeRegister")[0].json["capabilities"]
 
 
@@ -126,6 +126,6 @@ def test_importing_needs_no_pty_and_loads_no_socket_library_or_emulator():
 def test_a_close_reason_cannot_bring_the_credential_into_an_error(cloud, client, leases):
     client.start()
     client.wait(PATIENCE)
-    secret = client._secret
+    secret = client._core._secret
     cloud.wait_until(lambda: cloud._terminal.connections)[0].close(1008, f"not {secret}")
     assert "not [hidden]" in str(until(lambda: client.error))

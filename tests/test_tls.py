@@ -1,5 +1,6 @@
 """Real TLS with a private CA, directly and through a proxy."""
 
+import hashlib
 import io
 import os
 import selectors
@@ -13,7 +14,8 @@ import pytest
 import requests
 
 from beeos import Transport, gateway, load_key
-from beeos._net.link import dial
+from beeos._net.connection import dial
+from beeos._threads import Stop
 from beeos.errors import NetworkError
 from beeos_localcloud._testbed import Testbed
 from support import TEXT, runner
@@ -131,10 +133,30 @@ def test_a_certificate_for_another_host_is_refused(cloud, trusted):
 def test_a_socket_checks_certificates_as_http_does(cloud, certificates, monkeypatch):
     def connect():
         transport = Transport(key=load_key(cloud.key_file), gateway_url=cloud.gateway_url)
-        return dial(transport, cloud._sockets.url + "/agent", {}, threading.Event(), 100)
+        return dial(transport._core, cloud._sockets.url + "/agent", {}, Stop(), 100)
 
     with pytest.raises(NetworkError, match="certificate is refused"):
         connect()
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificates / "ca.pem"))
     with connect().socket as secured:
         assert secured.version().startswith("TLS")
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_a_sessions_certificate_pin_holds_for_http_and_sockets(cloud, certificates, trusted, right):
+    der = ssl.PEM_cert_to_DER_cert((certificates / "cloud.pem").read_text())
+    session, pin = requests.Session(), hashlib.sha256(der if right else b"").hexdigest()
+    session.get_adapter("https://").init_poolmanager(2, 2, assert_fingerprint=pin)
+    key = load_key(cloud.key_file)
+    with Transport(key=key, gateway_url=cloud.gateway_url, session=session) as transport:
+        for reach in (
+            gateway.Client(transport).files.list,
+            lambda: dial(
+                transport._core, cloud._sockets.url + "/agent", {}, Stop(), 9
+            ).socket.close(),
+        ):
+            if right:
+                assert not reach()
+            else:
+                with pytest.raises(NetworkError, match="certificate is refused: Fingerprints"):
+                    reach()

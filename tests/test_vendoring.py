@@ -31,7 +31,7 @@ def test_chat_keeps_a_vendored_agent_off_the_configured_cloud(cloud, tmp_path):
     (tmp_path / "bot.py").write_text(
         "from mine import Harness\n"
         "harness = Harness.from_env()\n"
-        "answer = harness.on_prompt(lambda prompt: harness._settings.instance_id)\n"
+        "answer = harness.on_prompt(lambda prompt: harness._core.parts.settings.instance_id)\n"
     )
     options = {"cwd": tmp_path, "env": {**os.environ, **cloud.environment}}
     said = runner("chat", "bot.py:answer", input="hi", **options).stdout

@@ -2,85 +2,51 @@
 
 from __future__ import annotations
 
-import math
-import threading
 import uuid
 from functools import partial
-from typing import Any, Callable, Mapping, Protocol
+from typing import Any, Callable, Mapping, TypeVar
 from urllib.parse import urlencode
 
-from typing_extensions import Self
-
 from .. import backoff
-from ..errors import BeeOSError, ConfigError, LeaseLost, NetworkError
+from .._face import Face, core_of
+from ..errors import BeeOSError, ConfigError, NetworkError
 from ..wire._json import encode
 from ..wire._lease import Lease
 from ..wire._redact import secrets_in
 from ..wire._routes import ROUTES, Route
 from ..wire._signing import signed_headers
 from .clock import steady
+from .http import Http, OnRetry
 from .response import Response, api_error
-from .transport import OnRetry, Transport
+from .scope import LeaseSource, Scope, check_fence
+from .transport import Transport
 
-ONCE = backoff.BackoffPolicy(1, 0, 0, 1)
-# For writes that work depends on: quick at first, and long enough to ride out a hiccup.
-PERSISTENT = backoff.BackoffPolicy(math.inf, 50, 5_000, 2, budget_ms=30_000)
-
-
-class LeaseSource(Protocol):
-    def current(self) -> Lease:
-        """The newest snapshot. Raises if this source may not write any more."""
-
-
-class Pinned:
-    """A source that follows one lease through its renewals, and no further."""
-
-    def __init__(self, source: LeaseSource, lease: Lease) -> None:
-        self._source, self.lease = source, lease
-
-    def current(self) -> Lease:
-        lease = self._source.current()
-        if lease != self.lease:
-            raise LeaseLost("the lease that this work began under is lost")
-        return lease
+_T = TypeVar("_T")
 
 
 class Caller:
-    def __init__(self, transport: Transport, leases: LeaseSource | None) -> None:
-        self._transport = transport
-        self._leases = leases
-        self._stop: threading.Event | None = None
-        self._retry = transport._retry or ONCE
+    """Calls routes within one scope."""
 
-    def _under(
-        self,
-        leases: LeaseSource | None,
-        stop: threading.Event | None,
-        retry: backoff.BackoffPolicy | None = None,
-    ) -> Self:
-        """This client for one piece of work: bound to its lease, and stopped with it."""
-        bound = object.__new__(type(self))
-        vars(bound).update(vars(self), _leases=leases, _stop=stop, _retry=retry or self._retry)
-        return bound
+    def __init__(self, http: Http, scope: Scope) -> None:
+        self.http, self.scope = http, scope
 
-    def _source(self) -> LeaseSource:
-        if self._leases is None:
-            raise ConfigError("this call needs a lease: pass a lease client to the constructor")
-        return self._leases
+    def lease(self) -> Lease:
+        check_fence(self.http, leased=True)
+        return self.scope.current()
 
-    def _persist(self, step: Callable[[], None]) -> None:
+    def persist(self, step: Callable[[], _T]) -> _T:
         """Repeat a step that checks for itself whether an earlier try took effect."""
-        backoff.retry(
+        return backoff.retry(
             step,
-            self._retry,
+            self.scope.retry or self.http.retry,
             retryable=lambda e: isinstance(e, BeeOSError) and (e.transient or e.status == 401),
-            stop=self._stop or self._transport._closing,
+            stop=self.scope.stop or self.http.closing,
         )
 
-    def _call(self, operation: str, *ids: str, **options: Any) -> Any:
-        return self._request(ROUTES[operation], *ids, **options).json()
+    def call(self, operation: str, *ids: str, **options: Any) -> Any:
+        return self.request(ROUTES[operation], *ids, **options).json()
 
-    def _request(
+    def request(
         self,
         route: Route,
         *ids: str,
@@ -94,10 +60,10 @@ class Caller:
         stream: bool = False,
     ) -> Response:
         """`body` is JSON or bytes. `build(lease)` makes it anew for each attempt instead."""
-        transport, label = self._transport, route.operation
-        if route.service not in transport._services:
+        http, label = self.http, route.operation
+        if route.service not in http.services:
             raise ConfigError(f"{label} needs the transport's {route.service}_url")
-        origin, prefix = transport._services[route.service]
+        origin, prefix = http.services[route.service]
         target = prefix + route.fill(*ids) + _query_string(query)
         given = dict(headers or ())
         names = {name.lower() for name in given}
@@ -105,27 +71,27 @@ class Caller:
             given["Content-Type"] = "application/json"
         fixed = body if body is None or isinstance(body, bytes) else encode(body)
         repeatable = route.repeatable or "idempotency-key" in names
-        clock = transport._clock
+        clock = http.clock
 
         def attempt(may_sign_again: bool = True) -> Response:
-            transport._fence()
-            lease = self._source().current() if route.auth == "lease" else None
+            check_fence(http, leased=False)
+            lease = self.lease() if route.auth == "lease" else None
             data = encode(build(lease)) if build else fixed
             sent, offset, began = dict(given), clock.offset, steady()
             if lease:
                 sent["Authorization"] = f"Bearer {lease.credential}"
             elif route.auth == "signed":
                 sign = partial(signed_headers, now=clock.now(), nonce=str(uuid.uuid4()))
-                sent.update(sign(transport._key, route.method, target, data or b""))
-            response = transport._send(
+                sent.update(sign(http.key, route.method, target, data or b""))
+            response = http.send(
                 label,
                 route.method,
                 origin,
                 target,
                 sent,
                 data,
-                timeout=timeout or transport._timeout,
-                stop=self._stop,
+                timeout=timeout or http.timeout,
+                stop=self.scope.stop,
                 stream=stream,
             )
             clock.learn(response.headers.get("Date"), steady() - began)
@@ -143,14 +109,22 @@ class Caller:
             stale = error.status == 401 and route.auth == "lease"
             return stale or (error.transient and repeatable)
 
-        notify = on_retry or transport._on_retry
+        notify = on_retry or http.on_retry
         return backoff.retry(
             attempt,
-            retry or self._retry,
+            retry or self.scope.retry or http.retry,
             retryable=retryable,
             on_retry=partial(notify, label) if notify else None,
-            stop=self._stop or transport._closing,
+            stop=self.scope.stop or http.closing,
         )
+
+
+class HttpClient(Face[Caller]):
+    """The base of the public clients. The SDK's own parts give them a `Scope` for `leases`."""
+
+    def __init__(self, transport: Transport, leases: LeaseSource | None) -> None:
+        scope = leases if isinstance(leases, Scope) else Scope(leases)
+        self._core = Caller(core_of(transport), scope)
 
 
 def may_pass(error: BeeOSError) -> bool:

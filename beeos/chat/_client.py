@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, cast
+from typing import Any, Iterator, Mapping, cast
 
 from typing_extensions import Literal, get_args
 
-from .._net.caller import PERSISTENT, Caller, LeaseSource, Pinned, idempotency
+from .._face import core_of
+from .._net.caller import HttpClient, idempotency
+from .._net.scope import PERSISTENT, LeaseSource, Pinned, Scope
 from .._net.transport import Transport
-from .._threads import Pool
 from ..errors import ConfigError, ProtocolError
 from ..wire import _answers
-from ..wire._json import as_object, decode, need, present
+from ..wire._json import as_object, need, present
 from ..wire._lease import Lease
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES
@@ -26,24 +27,21 @@ from ..wire._types import (
     Run,
 )
 from ._reply import Reply
+from ._stream import read_row
 
-_MAX_SENDERS = 256
 
-
-class Client(Caller):
+class Client(HttpClient):
     """`delivery_key` is needed only by `project_model` and `deliver_cron`."""
 
     def __init__(
         self, transport: Transport, leases: LeaseSource, *, delivery_key: str | None = None
     ) -> None:
         super().__init__(transport, leases)
-        self._delivery_key = delivery_key
-        self._senders = Pool("reply", _MAX_SENDERS)
-        self._on_stream: Callable[[Reply], object] = lambda reply: None
+        self._transport, self._delivery_key = transport, delivery_key
 
     def close(self) -> None:
         """End the threads that sent replies. Left alone, they end after an idle minute."""
-        self._senders.join(5)
+        self._core.http.senders.join(5)
 
     def send(
         self,
@@ -56,7 +54,7 @@ class Client(Caller):
     ) -> Message:
         """Send a whole message. Sending the same `id` again makes no second one."""
         body = {"type": type, "content": content, **present(reply_to=reply_to)}
-        return self._create("runtimeConversationMessageCreate", conversation_id, body, id)
+        return _create(self, "runtimeConversationMessageCreate", conversation_id, body, id)
 
     def stream(
         self,
@@ -69,20 +67,20 @@ class Client(Caller):
         """Open a new streaming message. For a prompt Cloud has opened one: see `reply`."""
         body = {"type": type, "content": {}, **present(reply_to=reply_to), "state": "streaming"}
         pinned = self._pinned()
-        row = pinned._create("runtimeConversationMessageCreate", conversation_id, body, id)
+        row = _create(pinned, "runtimeConversationMessageCreate", conversation_id, body, id)
         if row.get("idempotent"):
-            row = pinned._row(conversation_id, row["id"])
-        reply = Reply(pinned, conversation_id, row["id"], row)
-        self._on_stream(reply)
-        return reply
+            row = read_row(core_of(pinned), conversation_id, row["id"])
+        return Reply(pinned, conversation_id, row["id"], row)
 
     def reply(self, conversation_id: str, message_id: str) -> Reply:
         """Continue a message that is already open, after the text and parts that it holds."""
         pinned = self._pinned()
-        return Reply(pinned, conversation_id, message_id, pinned._row(conversation_id, message_id))
+        row = read_row(core_of(pinned), conversation_id, message_id)
+        return Reply(pinned, conversation_id, message_id, row)
 
     def get(self, conversation_id: str, message_id: str) -> Message:
-        answer = self._call("runtimeConversationMessageGet", conversation_id, message_id)
+        """One message, as Cloud holds it now."""
+        answer = self._core.call("runtimeConversationMessageGet", conversation_id, message_id)
         return _answers.message(answer)
 
     def patch(
@@ -95,11 +93,12 @@ class Client(Caller):
     ) -> None:
         """Send one patch. A `Reply` does this for you, with the offsets and the refusals."""
         route, headers = ROUTES["runtimeConversationMessagePatch"], idempotency(idempotency_key)
-        self._request(route, conversation_id, message_id, body=patch, headers=headers)
+        self._core.request(route, conversation_id, message_id, body=patch, headers=headers)
 
     def history(
         self, conversation_id: str, *, cursor: str | None = None, limit: int | None = None
     ) -> HistoryPage:
+        """One page of a conversation. Pass its `next_cursor` for the next."""
         return self._page("runtimeConversationMessagesList", conversation_id, cursor, limit)
 
     def messages(self, conversation_id: str, *, page_size: int | None = None) -> Iterator[Message]:
@@ -127,11 +126,12 @@ class Client(Caller):
     ) -> Message:
         """`send`, on the general v2 route, which channels use."""
         body = {"type": type, "content": content, **present(reply_to=reply_to, sender=sender)}
-        return self._create("conversationMessageSend", conversation_id, body, id)
+        return _create(self, "conversationMessageSend", conversation_id, body, id)
 
     def history_v2(
         self, conversation_id: str, *, cursor: str | None = None, limit: int | None = None
     ) -> HistoryPage:
+        """`history`, on the general v2 route."""
         return self._page("conversationMessagesList", conversation_id, cursor, limit)
 
     def sync(
@@ -150,7 +150,7 @@ class Client(Caller):
             runtimeSessionKey=session_key,
             title=title,
         )
-        answer = self._call("runtimeConversationSync", body=body)
+        answer = self._core.call("runtimeConversationSync", body=body)
         need(answer, "id", str)
         return cast(Conversation, answer)
 
@@ -168,6 +168,7 @@ class Client(Caller):
         *,
         source: Literal["runtime", "recovery"] = "runtime",
     ) -> None:
+        """Tell Cloud how a run ended. Only `recovery` may finish one of an earlier lease."""
         self._report_run("runtimeConversationRunFinish", run, terminalState=state, source=source)
 
     def history_boundary(
@@ -181,7 +182,7 @@ class Client(Caller):
             return {"schemaVersion": 1, **body, "runtimeLeaseCredential": lease.credential}
 
         operation = "runtimeHistoryBoundary" + action.title().replace("_", "")
-        return Secretive(as_object(self._call(operation, conversation_id, build=build)))
+        return Secretive(as_object(self._core.call(operation, conversation_id, build=build)))
 
     def project_model(self, conversation_id: str, body: Any) -> Any:
         """Tell Cloud which model a session uses. The body is your own JSON."""
@@ -192,30 +193,21 @@ class Client(Caller):
         return self._keyed("runtimeConversationCronDelivery", conversation_id, body)
 
     def realtime_token(self) -> RealtimeToken:
-        answer = self._call("runtimeRealtimeTokenCreate", body={})
-        return _answers.realtime_token(answer, self._source().current().instance_id)
+        """A token for the realtime socket. `realtime.Client` gets its own."""
+        answer = self._core.call("runtimeRealtimeTokenCreate", body={})
+        return _answers.realtime_token(answer, self._core.lease().instance_id)
 
     def _pinned(self) -> Client:
-        source = self._source()
-        return self._under(Pinned(source, source.current()), self._stop, PERSISTENT)
-
-    def _row(self, conversation_id: str, message_id: str) -> Message:
-        """A row whose parts can be sent back without a digit changing."""
-        route = ROUTES["runtimeConversationMessageGet"]
-        body = self._request(route, conversation_id, message_id).read()
-        return _answers.message(decode(body, exact=True))
-
-    def _create(
-        self, operation: str, conversation_id: str, body: JsonObject, id: str | None
-    ) -> Message:
-        answer = self._call(operation, conversation_id, body=body, headers=idempotency(id))
-        return _answers.message(answer)
+        """A client for one reply, which stops with the lease that it began under."""
+        scope = self._core.scope
+        pinned = Pinned(scope, self._core.lease())
+        return Client(self._transport, Scope(pinned, scope.stop, PERSISTENT))
 
     def _page(
         self, operation: str, conversation_id: str, cursor: str | None, limit: int | None
     ) -> HistoryPage:
         query = {"cursor": cursor, "limit": limit}
-        return _answers.history_page(self._call(operation, conversation_id, query=query))
+        return _answers.history_page(self._core.call(operation, conversation_id, query=query))
 
     def _report_run(self, operation: str, run: Run, **fields: str) -> Any:
         def build(lease: Lease) -> JsonObject:
@@ -227,10 +219,17 @@ class Client(Caller):
             }
             return {**run, **fields, "lease": authority}
 
-        return self._call(operation, run["conversationId"], build=build, headers=idempotency())
+        return self._core.call(operation, run["conversationId"], build=build, headers=idempotency())
 
     def _keyed(self, operation: str, conversation_id: str, body: Any) -> Any:
         if not self._delivery_key:
             raise ConfigError(f"{operation} needs a delivery key: set BEEOS_DELIVERY_KEY")
         headers = {"X-Runtime-Delivery-Key": self._delivery_key}
-        return self._call(operation, conversation_id, body=body, headers=headers)
+        return self._core.call(operation, conversation_id, body=body, headers=headers)
+
+
+def _create(
+    client: Client, operation: str, conversation_id: str, body: JsonObject, id: str | None
+) -> Message:
+    answer = core_of(client).call(operation, conversation_id, body=body, headers=idempotency(id))
+    return _answers.message(answer)

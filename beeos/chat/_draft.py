@@ -1,6 +1,6 @@
 """A reply's text and parts, and the next patch that brings Cloud's copy up to date.
 
-No I/O and no lock: the `Reply` that owns a draft guards it.
+No I/O and no lock: the `Stream` that owns a draft guards it.
 """
 
 from __future__ import annotations

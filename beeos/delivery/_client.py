@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any, Iterable
 
-from .._net.caller import Caller, LeaseSource, granted
+from .._net.caller import HttpClient, granted
+from .._net.scope import LeaseSource
 from .._net.transport import Transport
 from ..errors import ApiError, BeeOSError, NetworkError, ProtocolError
 from ..wire import _answers
@@ -16,14 +17,18 @@ from ..wire._types import AppendReceipt, Delivery, OperationHistory, Renewal
 log = logging.getLogger("beeos.delivery")
 
 
-class Client(Caller):
+class Client(HttpClient):
+    """Deliveries and their operations. Each call waits for Cloud's answer."""
+
     def __init__(self, transport: Transport, leases: LeaseSource) -> None:
         super().__init__(transport, leases)
 
     def read(self, *, count: int = 32, block: float = 5.0) -> list[Delivery]:
         """Claim up to `count` deliveries, waiting up to `block` seconds for the first."""
         body = {"schemaVersion": 1, "maxCount": count, "blockMs": round(block * 1000)}
-        response = self._request(ROUTES["runtimeDeliveriesRead"], body=body, timeout=block + 10)
+        response = self._core.request(
+            ROUTES["runtimeDeliveriesRead"], body=body, timeout=block + 10
+        )
         answer = decode_batch(response.read())
         _expect("runtimeDeliveriesRead", answer, "deliveries")
         deliveries = []
@@ -40,14 +45,16 @@ class Client(Caller):
         return {"renewed": _ids(answer, "renewed"), "notPending": _ids(answer, "notPending")}
 
     def ack(self, delivery_ids: Iterable[str]) -> None:
+        """Tell Cloud that these deliveries are done, so that they do not come again."""
         ids = listed(delivery_ids)
         answer = self._with_ids("runtimeDeliveriesAck", ids, "acknowledged")
         if set(_ids(answer, "deliveryIds")) != set(ids):
             raise ProtocolError("runtimeDeliveriesAck: Cloud acknowledged another set of ids")
 
     def history(self, operation_id: str) -> OperationHistory:
+        """What Cloud holds of an operation. One that it lacks is a status, not an error."""
         try:
-            snapshot = self._call("runtimeOperationHistoryGet", operation_id)
+            snapshot = self._core.call("runtimeOperationHistoryGet", operation_id)
         except ApiError as error:
             if error.status not in (404, 410):
                 raise
@@ -60,7 +67,7 @@ class Client(Caller):
         """Append once. If the answer is lost, the history decides what is known."""
         body = {"schemaVersion": 1, "type": type, "payload": payload}
         try:
-            answer = self._call(
+            answer = self._core.call(
                 "runtimeOperationMessageAppend", operation_id, body=body, headers=granted(grant)
             )
             _expect("runtimeOperationMessageAppend", answer, "persisted")
@@ -81,8 +88,8 @@ class Client(Caller):
 
     def _with_ids(self, operation: str, ids: list[str], status: str) -> Any:
         # Short, because one thread does both: a silent ack must not cost a renewal.
-        timeout = min(self._transport._timeout, 10)
-        answer = self._call(
+        timeout = min(self._core.http.timeout, 10)
+        answer = self._core.call(
             operation, body={"schemaVersion": 1, "deliveryIds": ids}, timeout=timeout
         )
         _expect(operation, answer, status)

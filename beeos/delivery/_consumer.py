@@ -8,8 +8,10 @@ from functools import partial
 from typing import Callable
 
 from .. import lease
+from .._net.scope import Scope
 from .._net.transport import Transport
-from .._threads import Callbacks, Pool
+from .._scheduler import Scheduler, Turn
+from .._threads import Callbacks, join, on_own_thread, spawn
 from ..errors import BeeOSError, ConfigError
 from ..wire._json import check_depth
 from ..wire._types import Delivery
@@ -22,10 +24,10 @@ log = logging.getLogger("beeos.delivery")
 class Context:
     """`cancelled` is set once the delivery is no longer ours. `client` then refuses to write."""
 
-    def __init__(self, ticket: Ticket, client: Client) -> None:
+    def __init__(self, ticket: Ticket, transport: Transport) -> None:
         self.lease: lease.Lease = ticket.lease
         self.cancelled: threading.Event = ticket.lost
-        self.client = client._under(ticket, ticket.lost)
+        self.client = Client(transport, Scope(ticket, ticket.lost))
 
 
 class Consumer:
@@ -50,11 +52,11 @@ class Consumer:
     ) -> None:
         if workers < 1:
             raise ConfigError("workers must be 1 or more")
-        self._client, self._handler = Client(transport, leases), handler
-        self._workers, self._callbacks = Pool("worker", workers), Callbacks("delivery")
+        self._transport, self._handler = transport, handler
+        self._workers, self._callbacks = Scheduler(workers), Callbacks("delivery")
         self._report = partial(self._callbacks.post, [on_error] if on_error else [])
         self._intake = Intake(
-            self._client,
+            transport,
             leases,
             self._receive,
             capacity=workers + read_count,
@@ -65,21 +67,26 @@ class Consumer:
             on_error=self._report,
         )
         self._started = self._stopping = False
+        self._stopper: threading.Thread | None = None
 
     def start(self) -> None:
+        """Read in the background whenever there is a lease. A consumer starts only once."""
         if self._started:
             raise ConfigError("a consumer is started only once")
         self._started = True
         self._intake.start()
 
     def stop(self, timeout: float = 30.0) -> None:
-        """Stop reading, and give running handlers `timeout` seconds. The rest come back later."""
-        self._stopping = True
-        self._intake.pause()
-        self._workers.join(timeout)
-        self._intake.close()
-        self._workers.join(1)
-        self._callbacks.join(1)
+        """Stop reading, and give running handlers `timeout` seconds. The rest come back later.
+
+        From a handler or a callback it does not wait.
+        """
+        was_stopping, self._stopping = self._stopping, True
+        if not on_own_thread():
+            join(self._stopper, timeout)
+            self._shut_down(timeout)
+        elif not was_stopping:
+            self._stopper = spawn("stop", partial(self._shut_down, timeout))
 
     def __enter__(self) -> Consumer:
         self.start()
@@ -88,16 +95,24 @@ class Consumer:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def _shut_down(self, timeout: float) -> None:
+        self._intake.pause()
+        self._workers.close(timeout)
+        self._intake.close()
+        self._workers.close(1)
+        self._callbacks.join(1)
+
     def _receive(self, ticket: Ticket) -> None:
         # The lane keeps a redelivery from running beside a run that lost its ticket.
-        job = self._workers.submit(partial(self._handle, ticket), lane=ticket.id)
-        ticket.on_lost = partial(self._workers.discard, job)
+        turn = self._workers.enter(ticket.id, ticket.id)
+        ticket.lost.watchers.add(partial(self._workers.leave, turn))
+        self._workers.run(turn, partial(self._handle, ticket, turn))
 
-    def _handle(self, ticket: Ticket) -> None:
+    def _handle(self, ticket: Ticket, turn: Turn) -> None:
         try:
             if not (self._stopping or ticket.lost.is_set()):
                 check_depth(ticket.delivery["message"])
-                self._handler(ticket.delivery, Context(ticket, self._client))
+                self._handler(ticket.delivery, Context(ticket, self._transport))
                 ticket.ack()
         except Exception as error:
             trace = not isinstance(error, BeeOSError)
@@ -105,3 +120,4 @@ class Consumer:
             self._report(error)
         finally:
             ticket.release()
+            self._workers.leave(turn)

@@ -10,9 +10,11 @@ import threading
 from typing import Callable
 
 from .. import backoff, lease
-from .._net.caller import ONCE, Pinned
+from .._face import core_of
 from .._net.clock import steady
-from .._threads import call_each, join, spawn
+from .._net.scope import ONCE, Pinned, Scope
+from .._net.transport import Transport
+from .._threads import Stop, join, spawn
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost
 from ..wire._types import Delivery
 from ._client import Client
@@ -25,28 +27,31 @@ _REPEAT_AFTER = 30.0  # seconds before the same failure is logged again
 _RETRY = backoff.BackoffPolicy(float("inf"), 100, 15_000, 2)
 
 
-class Ticket(Pinned):
+class Ticket:
     """One delivery in our hands, until `ack`, `release` or its loss."""
 
-    def __init__(self, intake: Intake, delivery: Delivery, held: lease.Lease) -> None:
-        super().__init__(intake._leases, held)
-        self._intake = intake
-        self.delivery = delivery
+    def __init__(
+        self,
+        delivery: Delivery,
+        source: Pinned,
+        finish: Callable[[Ticket, bool], None],
+    ) -> None:
+        self._source, self._finish = source, finish
+        self.delivery, self.lease = delivery, source.lease
         self.id = delivery["deliveryId"]
-        self.lost = threading.Event()
-        self.on_lost: Callable[[], object] = lambda: None
+        self.lost = Stop()
 
     def current(self) -> lease.Lease:
         if self.lost.is_set():
             raise LeaseLost("this delivery is no longer ours")
-        return super().current()
+        return self._source.current()
 
     def ack(self) -> None:
-        self._intake._finish(self, acknowledge=True)
+        self._finish(self, True)
 
     def release(self) -> None:
         """Stop renewing it, so that Cloud delivers it again."""
-        self._intake._finish(self, acknowledge=False)
+        self._finish(self, False)
 
 
 class Intake:
@@ -54,7 +59,7 @@ class Intake:
 
     def __init__(
         self,
-        client: Client,
+        transport: Transport,
         leases: lease.Client,
         receive: Callable[[Ticket], object],
         *,
@@ -67,48 +72,45 @@ class Intake:
     ) -> None:
         if min(capacity, read_count) < 1 or renew_interval <= 0 or min(block, idle_delay) < 0:
             raise ConfigError("counts and the renew interval must be positive, times not negative")
-        self._client, self._leases, self._receive = client, leases, receive
+        self._transport, self._leases, self._receive = transport, core_of(leases), receive
         self._capacity, self._read_count, self._block = capacity, read_count, block
-        self._idle_delay, self._renew_interval, self._on_error = (
-            idle_delay,
-            renew_interval,
-            on_error,
-        )
-        self.paused, self._closed = threading.Event(), threading.Event()
-        self._said: dict[str, tuple[str, float]] = {}
+        self._idle_delay, self._renew_interval = idle_delay, renew_interval
+        self._on_error = on_error
+        self._paused, self._closed = Stop(), Stop()
+        self._last_logged: dict[str, tuple[str, float]] = {}
         lock = threading.Lock()  # guards all below
         self._for_reader = threading.Condition(lock)
-        self._for_keeper = threading.Condition(lock)
+        self._for_renewer = threading.Condition(lock)
         self._working: dict[str, Ticket] = {}
         self._unacked: dict[str, Ticket] = {}
         self._wanted = 1  # the room that the reader waits for
         self._renew_at = self._ack_at = 0.0
         self._closing = False
         self._reader: threading.Thread | None = None
-        self._keeper: threading.Thread | None = None
+        self._renewer: threading.Thread | None = None
 
     def start(self) -> None:
-        self._leases._watchers.append(self._on_lease)
-        self._keeper = spawn("keeper", self._keep)
+        self._leases.watchers.append(self._on_lease)
+        self._renewer = spawn("renewer", self._renew_and_ack)
         self._reader = spawn("reader", self._read)
 
     def pause(self) -> None:
         """Read no more, an open long poll included. What is held is still renewed."""
-        self._client._transport._interrupt(self.paused)
+        self._paused.set()
         with self._for_reader:
             self._for_reader.notify()
         join(self._reader, 5)
 
     def close(self) -> None:
         """Send the last acknowledgements, and let go of the rest."""
-        with self._for_keeper:
+        with self._for_renewer:
             self._closing = True
-            self._for_keeper.notify()
-        join(self._keeper, 3)
-        self._client._transport._interrupt(self._closed)
-        join(self._keeper, 1)
-        if self._on_lease in self._leases._watchers:
-            self._leases._watchers.remove(self._on_lease)
+            self._for_renewer.notify()
+        join(self._renewer, 3)
+        self._closed.set()
+        join(self._renewer, 1)
+        if self._on_lease in self._leases.watchers:
+            self._leases.watchers.remove(self._on_lease)
         self._lose(lambda ticket: True)
 
     def _room(self) -> int:
@@ -118,53 +120,52 @@ class Intake:
         delays, backlog = _RETRY.delays(), False
         while True:
             held, count = self._wait_for_room(backlog)
-            if self.paused.is_set():
+            if self._paused.is_set():
                 return
             if held is None:
                 continue
             began = steady()
             try:
-                client = self._client._under(Pinned(self._leases, held), self.paused, ONCE)
-                deliveries = client.read(count=count, block=self._block)
+                deliveries = self._client(held, self._paused).read(count=count, block=self._block)
             except BeeOSError as error:
                 self._report("reading deliveries", error)
-                self._rest(max(next(delays), error.retry_after or 0), held)
+                self._pause_reading(max(next(delays), error.retry_after or 0), held)
                 continue
             delays, backlog = _RETRY.delays(), len(deliveries) >= count
             self._admit(deliveries, held)
             if not deliveries and steady() - began < max(self._block / 2, 0.05):
-                self._rest(self._idle_delay, held)  # Cloud did not hold the poll
+                self._pause_reading(self._idle_delay, held)  # Cloud did not hold the poll
 
     def _wait_for_room(self, backlog: bool) -> tuple[lease.Lease | None, int]:
-        if self._leases._valid() is None:
-            self._leases._doubt()
+        if self._leases.valid() is None:
+            self._leases.doubt()
         with self._for_reader:
             if backlog:  # one read for many deliveries costs less than one for each
                 self._wanted = min(self._read_count, self._capacity // 2)
                 self._for_reader.wait_for(self._can_read, _GATHER)
             self._wanted = 1
             self._for_reader.wait_for(self._can_read)
-            return self._leases._valid(), min(self._read_count, self._room())
+            return self._leases.valid(), min(self._read_count, self._room())
 
     def _can_read(self) -> object:
-        return self.paused.is_set() or (self._room() >= self._wanted and self._leases._valid())
+        return self._paused.is_set() or (self._room() >= self._wanted and self._leases.valid())
 
-    def _rest(self, seconds: float, held: lease.Lease) -> None:
+    def _pause_reading(self, seconds: float, held: lease.Lease) -> None:
         with self._for_reader:
             self._for_reader.wait_for(
-                lambda: self.paused.is_set() or self._leases._valid() != held, seconds
+                lambda: self._paused.is_set() or self._leases.valid() != held, seconds
             )
 
     def _admit(self, deliveries: list[Delivery], held: lease.Lease) -> None:
         tickets = []
-        with self._for_keeper:
-            if self._leases._valid() != held:
+        with self._for_renewer:
+            if self._leases.valid() != held:
                 return
             if deliveries and not (self._working or self._unacked):
                 self._renew_at = steady() + self._renew_interval
-                self._for_keeper.notify()
+                self._for_renewer.notify()
             for delivery in deliveries:
-                ticket = Ticket(self, delivery, held)
+                ticket = Ticket(delivery, Pinned(self._leases, held), self._finish)
                 if ticket.id not in self._working and ticket.id not in self._unacked:
                     self._working[ticket.id] = ticket
                     tickets.append(ticket)
@@ -175,8 +176,8 @@ class Intake:
                 log.exception("delivery %s is left for later", ticket.id)
                 ticket.release()
 
-    def _finish(self, ticket: Ticket, *, acknowledge: bool) -> None:
-        with self._for_keeper:
+    def _finish(self, ticket: Ticket, acknowledge: bool) -> None:
+        with self._for_renewer:
             if self._working.get(ticket.id) is not ticket:
                 return
             del self._working[ticket.id]
@@ -184,20 +185,20 @@ class Intake:
                 self._unacked[ticket.id] = ticket
                 if len(self._unacked) == 1:
                     self._ack_at = steady() + _GATHER
-                    self._for_keeper.notify()
+                    self._for_renewer.notify()
             if self._room() >= self._wanted:
                 self._for_reader.notify()
 
-    def _keep(self) -> None:
+    def _renew_and_ack(self) -> None:
         delays = _RETRY.delays()
         while True:
-            with self._for_keeper:
+            with self._for_renewer:
                 while not self._closing:
                     due = min(self._renew_at, self._ack_at) if self._unacked else self._renew_at
                     if not (self._working or self._unacked):
-                        self._for_keeper.wait()
+                        self._for_renewer.wait()
                     elif due > steady():
-                        self._for_keeper.wait(due - steady())
+                        self._for_renewer.wait(due - steady())
                     else:
                         break
                 if self._closed.is_set() or (self._closing and not self._unacked):
@@ -223,18 +224,19 @@ class Intake:
 
     def _renew(self, tickets: list[Ticket]) -> None:
         began = steady()
-        gone = set(self._bound(tickets).renew(ticket.id for ticket in tickets)["notPending"])
+        client = self._client(tickets[0].lease, self._closed)
+        gone = set(client.renew(ticket.id for ticket in tickets)["notPending"])
         # However slow it was, acks get their turn before the next one.
         self._renew_at = max(began + self._renew_interval, steady() + _GATHER)
         if gone:
             self._lose(lambda ticket: ticket.id in gone and ticket in tickets)
 
     def _ack(self, tickets: list[Ticket]) -> None:
-        self._bound(tickets).ack(ticket.id for ticket in tickets)
+        self._client(tickets[0].lease, self._closed).ack(ticket.id for ticket in tickets)
         self._forget(tickets)
 
-    def _bound(self, tickets: list[Ticket]) -> Client:
-        return self._client._under(Pinned(self._leases, tickets[0].lease), self._closed, ONCE)
+    def _client(self, held: lease.Lease, stop: Stop) -> Client:
+        return Client(self._transport, Scope(Pinned(self._leases, held), stop, ONCE))
 
     def _forget(self, tickets: list[Ticket]) -> None:
         with self._for_reader:
@@ -245,7 +247,7 @@ class Intake:
             self._for_reader.notify()
 
     def _on_lease(self) -> None:
-        held = self._leases._valid()
+        held = self._leases.valid()
         self._lose(lambda ticket: ticket.lease != held)
 
     def _lose(self, affected: Callable[[Ticket], bool]) -> None:
@@ -255,17 +257,16 @@ class Intake:
                 del self._working[ticket.id]
             self._unacked = {key: t for key, t in self._unacked.items() if not affected(t)}
             self._for_reader.notify()
-        for ticket in lost:  # all are fenced first, so that none starts in a freed worker
-            self._client._transport._interrupt(ticket.lost)
-        call_each([ticket.on_lost for ticket in lost])
+        for ticket in reversed(lost):  # last first, so that none starts in a freed worker
+            ticket.lost.set()
 
     def _report(self, doing: str, error: BeeOSError) -> None:
         if error.status in (401, 403, 409):
-            self._leases._doubt()
+            self._leases.doubt()
         if not isinstance(error, (Cancelled, LeaseLost)):
             said, now = f"{doing} failed: {error}", steady()
-            before, when = self._said.get(doing, ("", 0.0))
+            before, when = self._last_logged.get(doing, ("", 0.0))
             if said != before or now - when > _REPEAT_AFTER:
-                self._said[doing] = said, now
+                self._last_logged[doing] = said, now
                 log.warning("%s", said)
             self._on_error(error)

@@ -7,15 +7,17 @@ from typing import Any, Mapping
 from typing_extensions import Literal
 
 from .. import backoff
-from .._net.caller import ONCE, Caller, LeaseSource, granted
+from .._net.caller import HttpClient, granted
+from .._net.http import OnRetry
 from .._net.response import Response
-from .._net.transport import OnRetry, Transport
+from .._net.scope import ONCE, LeaseSource
+from .._net.transport import Transport
 from ..wire._routes import raw_route
 from . import _groups
 from ._files import Files, OperationFiles
 
 
-class Client(Caller):
+class Client(HttpClient):
     """Only operation files and `lease_request` need `leases`."""
 
     def __init__(self, transport: Transport, leases: LeaseSource | None = None) -> None:
@@ -23,43 +25,52 @@ class Client(Caller):
 
     @property
     def files(self) -> Files:
-        return Files(self)
+        """List, upload and download the agent's files."""
+        return Files(self._core)
 
     @property
     def agents(self) -> _groups.Agents:
-        return _groups.Agents(self)
+        """Read, change and declare agents."""
+        return _groups.Agents(self._core)
 
     @property
     def a2a(self) -> _groups.A2a:
-        return _groups.A2a(self)
+        """Find and call other agents."""
+        return _groups.A2a(self._core)
 
     @property
     def channels(self) -> _groups.Channels:
-        return _groups.Channels(self)
+        """Open channels."""
+        return _groups.Channels(self._core)
 
     @property
     def events(self) -> _groups.Events:
-        return _groups.Events(self)
+        """Publish events."""
+        return _groups.Events(self._core)
 
     @property
     def bridge(self) -> _groups.Bridge:
-        return _groups.Bridge(self)
+        """Find the terminal bridge."""
+        return _groups.Bridge(self._core)
 
     @property
     def tokens(self) -> _groups.Tokens:
-        return _groups.Tokens(self)
+        """Mint canvas and messaging tokens."""
+        return _groups.Tokens(self._core)
 
     @property
     def connectors(self) -> _groups.Connectors:
-        return _groups.Connectors(self)
+        """Call MCP connectors."""
+        return _groups.Connectors(self._core)
 
     @property
     def automations(self) -> _groups.Automations:
-        return _groups.Automations(self)
+        """Create and run automations."""
+        return _groups.Automations(self._core)
 
     def operation(self, operation_id: str, *, grant: str | None = None) -> OperationFiles:
         """One operation's files and runtime resources. A handler has this as `call.files`."""
-        return OperationFiles(self, operation_id, grant)
+        return OperationFiles(self._core, operation_id, grant)
 
     def signed_request(
         self,
@@ -78,7 +89,7 @@ class Client(Caller):
 
         A GET, an `idempotent` call or one with an Idempotency-Key is retried, unless `retry=False`.
         """
-        return self._request(
+        return self._core.request(
             raw_route(method, path, "gateway", "signed", idempotent),
             body=body,
             query=query,
@@ -108,4 +119,4 @@ class Client(Caller):
         policy = ONCE if retry is False else retry
         options = {"retry": policy, "on_retry": on_retry, "timeout": timeout, "query": query}
         sent = {**(headers or {}), **granted(grant)}
-        return self._request(route, body=body, headers=sent, **options)  # type: ignore[arg-type]
+        return self._core.request(route, body=body, headers=sent, **options)  # type: ignore[arg-type]

@@ -23,6 +23,7 @@ class Files(Group):
     """`progress(done, total)` hears of the bytes moved. `timeout` covers a whole transfer."""
 
     def list(self) -> Sequence[FileRef]:
+        """The agent's files."""
         answer = self._call("agentFilesList")
         return need(answer, "files", list) if as_object(answer).get("files") else []
 
@@ -32,12 +33,14 @@ class Files(Group):
         return cast(ResolvedFile, Secretive(as_object(answer)))
 
     def presign(self, file_name: str, mime_type: str) -> Presign:
+        """Reserve a file, and get the URL to PUT it to. `upload` does all three steps."""
         answer = self._call("agentFilePresign", body={"fileName": file_name, "mimeType": mime_type})
         need(answer, "fileId", str)
         need(answer, "uploadUrl", str)
         return cast(Presign, Secretive(answer))
 
     def confirm(self, file_id: str) -> Any:
+        """Tell Cloud that a presigned file has been sent."""
         return self._call("agentFileConfirm", body={"fileId": file_id})
 
     def upload(
@@ -86,12 +89,15 @@ class OperationFiles(Group):
         self._id, self._grant = operation_id, grant
 
     def resolve_input(self, body: Any) -> Any:
+        """Ask where the operation's input files are."""
         return self._granted("runtimeInputFilesResolve", body)
 
     def presign_output(self, body: Any) -> Any:
+        """Ask where to send an output file."""
         return self._granted("runtimeOutputFilePresign", body)
 
     def confirm_output(self, body: Any) -> Any:
+        """Tell Cloud that an output file has been sent."""
         return self._granted("runtimeOutputFileConfirm", body)
 
     def download_input(
@@ -131,7 +137,7 @@ class OperationFiles(Group):
         if kind not in ("skill", "mcp"):
             raise ConfigError("kind must be 'skill' or 'mcp'")
         route = ROUTES["runtimeResourceRedeem"]
-        return self._caller._request(route, self._id, kind, ref, body=body, timeout=timeout)
+        return self._caller.request(route, self._id, kind, ref, body=body, timeout=timeout)
 
     def _granted(self, operation: str, body: Any) -> Any:
         answer = self._call(operation, self._id, body=body, headers=granted(self._grant))

@@ -18,11 +18,12 @@ from ..wire._types import BridgeConfig, CanvasToken, JsonObject, RpcResult
 class Group:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._call = caller._call
+        self._call = caller.call
 
 
 class Agents(Group):
     def get(self, agent_id: str) -> Any:
+        """One agent, with its `version`."""
         return self._call("agentGet", agent_id)
 
     def update(self, agent_id: str, patch: Mapping[str, Any], *, version: int | str) -> Any:
@@ -35,11 +36,13 @@ class Agents(Group):
         return self._call("agentSync", body=body)
 
     def report_template_origin(self, agent_id: str, template_id: str) -> None:
+        """Record the template that an agent was made from."""
         self._call("agentTemplateOriginReport", agent_id, body={"templateId": template_id})
 
 
 class A2a(Group):
     def discover(self, query: str | None = None, *, limit: int = 50) -> Any:
+        """The agents that match `query`."""
         return self._call("a2aDiscover", query={"limit": limit, "query": query})
 
     def rpc(
@@ -54,7 +57,7 @@ class A2a(Group):
         """Call another agent. An HTTP or JSON-RPC error is returned, with `ok` false."""
         body = {"jsonrpc": "2.0", "id": id or str(uuid.uuid4()), "method": method, "params": params}
         try:
-            answer = self._caller._request(
+            answer = self._caller.request(
                 ROUTES["a2aJsonRpc"], agent_id, body=body, timeout=timeout
             )
             status, text = answer.status, answer.read().decode(errors="replace")
@@ -68,9 +71,11 @@ class A2a(Group):
         return {"ok": ok, "status": status, "body": text, "rpc": rpc}
 
     def get_task(self, task_id: str) -> Any:
+        """A task and its state."""
         return self._call("a2aTaskGet", task_id)
 
     def complete_task(self, task_id: str, *, result: Any = "", error: str = "") -> None:
+        """End a task with a result or an error. It is never repeated."""
         self._call("a2aTaskComplete", task_id, body={"result": result, "error": error})
 
 
@@ -83,11 +88,13 @@ class Channels(Group):
 
 class Events(Group):
     def publish(self, type: str, data: Any) -> None:
+        """Publish one event. It is never repeated."""
         self._call("agentEventPublish", body={"type": type, "data": data})
 
 
 class Bridge(Group):
     def config(self, region: str | None = None) -> BridgeConfig:
+        """The bridge's URL, for `region` if one is given."""
         answer = self._call("bridgeConfigGet", query={"region": region})
         url = need(answer, "url", str)
         return cast(BridgeConfig, present(url=url, region=answer.get("region")))
@@ -95,9 +102,11 @@ class Bridge(Group):
 
 class Tokens(Group):
     def canvas(self) -> CanvasToken:
+        """A token for the canvas relay, with the relay's URL."""
         return _answers.canvas_token(self._call("canvasTokenCreate", body={}))
 
     def messaging(self, body: Mapping[str, Any] | None = None) -> JsonObject:
+        """A token for the Message Service."""
         return Secretive(as_object(self._call("messagingTokenCreate", body=body or {})))
 
 
@@ -111,32 +120,39 @@ class Connectors(Group):
     ) -> Response:
         """The same call with its answer unread. Use it in `with`; `timeout` covers all of it."""
         route = ROUTES["agentConnectorMcp"]
-        return self._caller._request(route, body=rpc, headers=headers, timeout=timeout, stream=True)
+        return self._caller.request(route, body=rpc, headers=headers, timeout=timeout, stream=True)
 
 
 class Automations(Group):
     """Answers come as Cloud sent them, often inside `data`."""
 
     def list(self, query: Mapping[str, Any] | None = None) -> Any:
+        """The automations, filtered by your own `query`."""
         return self._call("automationList", query=query)
 
     def create(self, body: Mapping[str, Any]) -> Any:
+        """Create an automation from your own JSON."""
         return self._call("automationCreate", body=body)
 
     def create_webhook(self, body: Mapping[str, Any]) -> Any:
+        """Create an automation that a webhook starts."""
         return self._call("automationWebhookCreate", body=body)
 
     def get(self, automation_id: str) -> Any:
+        """One automation."""
         return self._call("automationGet", automation_id)
 
     def list_runs(self, automation_id: str, query: Mapping[str, Any] | None = None) -> Any:
+        """An automation's runs."""
         return self._call("automationRunsList", automation_id, query=query)
 
     def create_run(
         self, automation_id: str, body: Mapping[str, Any], *, idempotency_key: str | None = None
     ) -> Any:
+        """Start a run. The same `idempotency_key` starts no second one."""
         headers = idempotency(idempotency_key)
         return self._call("automationRunCreate", automation_id, body=body, headers=headers)
 
     def get_run(self, automation_id: str, run_id: str) -> Any:
+        """One run of an automation."""
         return self._call("automationRunGet", automation_id, run_id)

@@ -10,6 +10,7 @@ import tempfile
 import uuid
 from typing import IO, Any, Callable, Iterable, Iterator, Optional, Union
 
+from .._face import core_of
 from .._net.caller import Caller
 from .._net.response import Response, api_error
 from ..errors import ConfigError
@@ -74,7 +75,7 @@ def upload(
         _request(caller, "upload", "PUT", url, sent, chunks(), timeout).read()
 
     try:
-        caller._persist(attempt)
+        caller.persist(attempt)
     except _OwnFault as fault:
         raise fault.args[0] from None
 
@@ -89,7 +90,7 @@ def download(
         def attempt() -> None:
             nonlocal done
             with _request(caller, "download", "GET", url, {}, None, timeout) as response:
-                total, skip = response._announced(), done  # an earlier try's bytes are kept
+                total, skip = core_of(response).length, done  # an earlier try's bytes are kept
                 for chunk in response:
                     file.write(chunk[skip:])
                     done += len(chunk[skip:])
@@ -98,7 +99,7 @@ def download(
                         progress(done, total)
 
         try:
-            caller._persist(attempt)
+            caller.persist(attempt)
         except BaseException:
             if start is not None:
                 with contextlib.suppress(OSError):
@@ -143,8 +144,8 @@ def _request(
     body: Iterable[bytes] | None,
     timeout: float,
 ) -> Response:
-    transport, (origin, target) = caller._transport, split_url(url)
-    response = transport._send(
+    origin, target = split_url(url)
+    response = caller.http.send(
         label,
         method,
         origin,
@@ -152,12 +153,12 @@ def _request(
         headers,
         body,
         timeout=timeout,
-        stop=caller._stop,
+        stop=caller.scope.stop,
         stream=True,
     )
     if not 200 <= response.status < 300:
         # Storage services quote the signature that they refuse.
         secrets = [pair.partition("=")[2] for pair in target.partition("?")[2].split("&")]
         secrets = [secret for secret in secrets if len(secret) >= 16]
-        raise api_error(label, response, secrets, transport._clock.now())
+        raise api_error(label, response, secrets, caller.http.clock.now())
     return response

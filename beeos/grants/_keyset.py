@@ -7,7 +7,9 @@ import threading
 from typing import NamedTuple, cast
 
 from .. import backoff
+from .._face import Face, core_of
 from .._net.clock import steady
+from .._net.http import Http
 from .._net.response import api_error
 from .._net.transport import Transport
 from ..errors import BeeOSError, Cancelled, GrantError
@@ -21,7 +23,7 @@ _MAX_AGE = 300.0
 _REFRESH_GAP = 10.0  # between fetches for an unknown kid
 _FAILURE_GAP = 2.0  # a batch of deliveries waits for one failed fetch, not for one each
 _TIMEOUT = 5.0
-_RETRY = backoff.BackoffPolicy(3, 200, 500, 2.5, budget_ms=2_000)  # short: the reader waits
+_RETRY = backoff.BackoffPolicy(3, 200, 500, 2.5, budget_ms=2_000)  # short: deliveries wait
 
 
 class _Fetched(NamedTuple):
@@ -30,34 +32,44 @@ class _Fetched(NamedTuple):
     at: float
 
 
-class KeySet:
-    """A `Verifier` makes these."""
+class KeySet(Face["KeyCache"]):
+    """A `Verifier` makes these. Their calls wait for a fetch if the cached keys are too old."""
 
     def __init__(self, transport: Transport, url: str, kind: Kind) -> None:
-        self._transport, self._url, self._kind = transport, url, kind
+        self._core = KeyCache(core_of(transport), url, kind)
+
+    def provenance(self) -> KeySetProvenance:
+        """Where the keys came from, and what they are declared to be for."""
+        return self._core.current().provenance
+
+    def fingerprints(self) -> dict[str, KeyFingerprints]:
+        """Of each usable key, by kid."""
+        return {kid: key.fingerprints() for kid, key in self._core.current().keys.items()}
+
+
+class KeyCache:
+    def __init__(self, http: Http, url: str, kind: Kind) -> None:
+        self._http, self._url, self.kind = http, url, kind
         self._origin, self._target = split_url(url)
-        self._stop: threading.Event | None = None
         self._lock = threading.Lock()  # guards all below, and is held through a fetch
         self._fetched: _Fetched | None = None
         self._failure, self._failed_at = "", -math.inf
         self._missing_kid, self._missed_at = "", -math.inf
 
-    def provenance(self) -> KeySetProvenance:
-        return self._current().provenance
+    def cached(self, kid: str) -> RsaKey | None:
+        """The key, if it can be had without waiting."""
+        fetched = self._fetched
+        return fetched.keys.get(kid) if fetched and steady() - fetched.at <= _MAX_AGE else None
 
-    def fingerprints(self) -> dict[str, KeyFingerprints]:
-        """Of each usable key, by kid."""
-        return {kid: key.fingerprints() for kid, key in self._current().keys.items()}
-
-    def _current(self) -> _Fetched:
+    def current(self) -> _Fetched:
         with self._lock:
             if self._fetched is None or steady() - self._fetched.at > _MAX_AGE:
                 return self._refresh()
             return self._fetched
 
-    def _key(self, kid: str) -> RsaKey:
+    def key(self, kid: str) -> RsaKey:
         asked = steady()
-        fetched = self._current()
+        fetched = self.current()
         if kid not in fetched.keys:
             with self._lock:
                 fetched = self._fetched or fetched
@@ -74,7 +86,7 @@ class KeySet:
     def _refresh(self) -> _Fetched:
         if steady() - self._failed_at >= _FAILURE_GAP:
             try:
-                self._fetched = backoff.retry(self._fetch, _RETRY, stop=self._stop)
+                self._fetched = backoff.retry(self._fetch, _RETRY, stop=self._http.closing)
                 return self._fetched
             except BeeOSError as error:
                 self._failure = str(error)
@@ -82,15 +94,15 @@ class KeySet:
         raise GrantError(f"the key set {self._url} cannot be used: {self._failure}", transient=True)
 
     def _fetch(self) -> _Fetched:
-        response = self._transport._send(
-            "GET", "GET", self._origin, self._target, {}, None, timeout=_TIMEOUT, stop=self._stop
+        response = self._http.send(
+            "GET", "GET", self._origin, self._target, {}, None, timeout=_TIMEOUT, stop=None
         )
         if response.status != 200:
-            raise api_error("GET", response, [], self._transport._clock.now())
+            raise api_error("GET", response, [], self._http.clock.now())
         document, etag = as_object(response.json()), response.headers.get("ETag")
         if not etag:
             raise GrantError("it came without an ETag")
-        declared = {**self._kind._asdict(), "maxClaimTtlSeconds": MAX_LIFETIME}
+        declared = {**self.kind._asdict(), "maxClaimTtlSeconds": MAX_LIFETIME}
         for name, value in declared.items():
             if document.get(name) != value:
                 raise GrantError(f"its {name} is not {value}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from .._face import core_of
 from .._net.transport import Transport
 from ..errors import ConfigError, GrantError
 from ..wire import _assumed_grants as rules
@@ -30,9 +31,9 @@ class Verifier:
     def __init__(
         self, transport: Transport, *, strict: bool = True, boundary_keys_url: str | None = None
     ) -> None:
-        self._clock, self._strict = transport._clock, strict
+        self._clock, self._strict = core_of(transport).clock, strict
         self._warned: set[str] = set()
-        url = "".join(transport._services["gateway"]) + _GRANT_KEYS_PATH
+        url = "".join(core_of(transport).services["gateway"]) + _GRANT_KEYS_PATH
         self.grant_keys = KeySet(transport, url, rules.GRANT)
         self.boundary_keys = (
             KeySet(transport, boundary_keys_url, rules.BOUNDARY) if boundary_keys_url else None
@@ -61,17 +62,18 @@ class Verifier:
 
     def _verify(self, compact: str, keys: KeySet) -> tuple[VerifiedToken, list[str]]:
         token = _jwt.parse(compact)
-        key = keys._key(token.header["kid"])
+        kid, cache = token.header["kid"], core_of(keys)
+        key = cache.cached(kid) or cache.key(kid)
         self._check_sets_apart()
         if not key.verifies(token.signed, token.signature):
             raise GrantError("its signature does not hold")
-        lapses = rules.check_envelope(token.claims, keys._kind, self._clock.now())
+        lapses = rules.check_envelope(token.claims, cache.kind, self._clock.now())
         digest = sha256(compact.encode())
         return {"header": token.header, "claims": token.claims, "compactHash": digest}, lapses
 
     def _check_sets_apart(self) -> None:
         if self.boundary_keys:
-            ours, theirs = self.grant_keys._current(), self.boundary_keys._current()
+            ours, theirs = core_of(self.grant_keys).current(), core_of(self.boundary_keys).current()
             if {key.n for key in ours.keys.values()} & {key.n for key in theirs.keys.values()}:
                 raise GrantError("the grant and boundary key sets share key material")
             if ours.provenance["etag"] == theirs.provenance["etag"]:

@@ -1,37 +1,42 @@
-"""Deciding, on the reader, what becomes of each delivery. No user code runs here."""
+"""Deciding what becomes of each delivery. It runs on the reader, so it never waits."""
 
 from __future__ import annotations
 
-import math
-from collections import OrderedDict
+import threading
+from collections import OrderedDict, deque
+from functools import partial
 from typing import Callable, Mapping
 
-from .._net.clock import steady
+from .._face import core_of
+from .._threads import call_each
 from ..delivery._intake import Ticket
 from ..errors import GrantError, OperationError, ProtocolError, StateError
-from ..journal import Entry
+from ..grants import Verifier
 from ..wire import _assumed
 from ..wire._assumed import Invocation
+from ..wire._jwt import key_id
 from ..wire._methods import CANCEL
 from ..wire._redact import redact
 from ..wire._types import Message
+from ._operation import Operation
 from ._roster import Roster
-from ._run import MAX_TRIES, Run
 from ._services import Handler, Services, log, operation_log
+from ._state import Event
 
 _EARLY_CANCELS = 1_024
 
 
 class Dispatcher:
+    """`grants` is the setting: "verify", "require" or "off"."""
+
     def __init__(
-        self,
-        services: Services,
-        roster: Roster,
-        handlers: Mapping[str, Handler],
-        check_grant: Callable[[Ticket], None],
+        self, services: Services, roster: Roster, handlers: Mapping[str, Handler], grants: str
     ) -> None:
-        self._services, self._roster = services, roster
-        self._handlers, self._check_grant = handlers, check_grant
+        self._services, self._roster, self._handlers = services, roster, handlers
+        self._grants = grants
+        self._verifier = Verifier(services.transport, strict=grants == "require")
+        self._lock = threading.Lock()  # guards the queue
+        self._awaiting_keys: deque[tuple[str, Callable[[], None]]] = deque()  # each with its kid
         # A cancel can outrun its prompt: over the realtime socket, or past a redelivery.
         self._cancelled: OrderedDict[tuple[str | None, str], None] = OrderedDict()
 
@@ -45,13 +50,23 @@ class Dispatcher:
             if self._roster.attach(invocation.operation_id, ticket):
                 return
             entry = self._services.journal.find(invocation.operation_id)
-            if entry and entry.state == "settled":
-                ticket.ack()
-            else:
-                self._dispatch(ticket, invocation, entry)
         except StateError as error:
             self._services.fail(error)
             ticket.release()
+            return
+        if entry and entry.state == "settled":
+            ticket.ack()
+            return
+        operation = self._roster.add(ticket, invocation, entry)
+        handler = self._handlers.get(invocation.method)
+        may_repeat = handler and handler.idempotent and not operation.last_try
+        if entry and entry.state != "received" and not (entry.state == "began" and may_repeat):
+            # A verdict in the journal beats this one.
+            operation.interrupt(_assumed.unknown(operation.id), recovering=True)
+        elif refusal := self._refusal(invocation, handler):
+            _refuse(operation, refusal)
+        else:
+            self._route_by_grant(operation, handler)
 
     def intercept(self, message: Message) -> bool:
         """Act on a realtime message if it is a cancel."""
@@ -62,78 +77,82 @@ class Dispatcher:
             self._cancel(None, target)
         return True
 
+    def _refusal(self, invocation: Invocation, handler: Handler | None) -> OperationError | None:
+        method, deadline = invocation.method, invocation.deadline
+        if method and handler is None and method != CANCEL:
+            return OperationError("METHOD_NOT_SUPPORTED", f"no handler for {method[:80]!r}")
+        late = deadline is not None and deadline <= core_of(self._services.transport).clock.now()
+        if late and not invocation.fault:
+            message = "the deadline passed before the operation began"
+            return OperationError("COMMAND_EXPIRED", message)
+        return invocation.fault
+
+    def _route_by_grant(self, operation: Operation, handler: Handler | None) -> None:
+        """Admit it now, unless its grant's key must be fetched or others of that key still wait."""
+        grant = operation.ticket.delivery.get("executionGrant") if self._grants != "off" else None
+        kid = key_id(grant) if grant else None
+        if kid is not None:
+            cached = core_of(self._verifier.grant_keys).cached(kid)
+            if operation.invocation.method == CANCEL and self._grants == "verify":
+                grant = grant if cached else None  # this mode takes one with no grant at all
+            else:
+                with self._lock:
+                    if not cached or any(kid == each for each, _ in self._awaiting_keys):
+                        admit = partial(self._admit, operation, handler, grant)
+                        self._awaiting_keys.append((kid, admit))
+                        if len(self._awaiting_keys) == 1:
+                            self._services.background.submit(self._admit_awaiting)
+                        return
+        self._admit(operation, handler, grant)
+
+    def _admit_awaiting(self) -> None:
+        while True:
+            call_each([self._awaiting_keys[0][1]])
+            with self._lock:
+                self._awaiting_keys.popleft()
+                if not self._awaiting_keys:
+                    return
+
+    def _admit(self, operation: Operation, handler: Handler | None, grant: str | None) -> None:
+        ticket, invocation = operation.ticket, operation.invocation
+        if ticket.lost.is_set():
+            return
+        try:
+            if grant:
+                self._verifier.verify_grant(grant, ticket.delivery["message"], ticket.lease)
+            elif self._grants == "require":
+                raise GrantError("it is missing, and this harness requires one")
+        except GrantError as error:
+            if error.transient:
+                operation_log(operation.id).warning(
+                    "left until its grant can be checked: %s", error
+                )
+                operation.release(Event.POSTPONE)
+            else:
+                _refuse(operation, OperationError("INVALID_EXECUTION_GRANT", f"bad grant: {error}"))
+            return
+        if invocation.method == CANCEL:
+            target = _assumed.cancel_target(invocation.params)
+            found = self._cancel(invocation.conversation_id, target)
+            if handler is None:
+                operation.interrupt(_assumed.success({"cancelled": found}))
+        elif self._cancelled_early(invocation):
+            _stop(operation)
+        if handler:
+            self._roster.run(operation, handler)
+
     def _cancel(self, conversation_id: str | None, target: str | None) -> bool:
         """Cancel the prompt that `target` names, or else the conversation's running one."""
         if target:
             self._cancelled[conversation_id, target] = None
             if len(self._cancelled) > _EARLY_CANCELS:
                 self._cancelled.popitem(last=False)
-        for run in self._roster.runs():
-            prompt = run.invocation
+        for operation in self._roster.operations():
+            prompt = operation.invocation
             here = prompt.reply_id and conversation_id in (None, prompt.conversation_id)
             if here and (not target or target in _assumed.prompt_ids(prompt)):
-                return _stop(run)
+                return _stop(operation)
         return False
-
-    def _dispatch(self, ticket: Ticket, invocation: Invocation, entry: Entry | None) -> None:
-        handler = self._handlers.get(invocation.method)
-        run = Run(self._services, ticket, invocation, entry, self._roster.remove)
-        began = entry is not None and entry.state != "received"
-        may_repeat = handler and handler.idempotent and run.tries + 1 < MAX_TRIES
-        if entry and began and not (entry.state == "began" and may_repeat):
-            self._roster.add(run, None)
-            run.end(run.report.unknown(), recovering=True)  # a verdict in the journal beats this
-            return
-        try:
-            self._admit(run, handler)
-        except OperationError as error:
-            operation_log(invocation.operation_id).warning("%s: %s", error.code, error)
-            self._roster.add(run, None)
-            run.fail(str(error.code), str(error))
-            return
-        except GrantError as error:
-            operation_log(invocation.operation_id).warning(
-                "left until its grant can be checked: %s", error
-            )
-            self._roster.add(run, None)
-            run.let_go()
-            return
-        if invocation.method == CANCEL:
-            found = self._cancel(
-                invocation.conversation_id, _assumed.cancel_target(invocation.params)
-            )
-            self._roster.add(run, handler)
-            if handler is None:
-                run.end(_assumed.success({"cancelled": found}))
-        elif self._cancelled_early(invocation):
-            self._roster.add(run, None)
-            _stop(run)
-        else:
-            self._roster.add(run, handler)
-            if self._cancelled_early(invocation):  # a realtime cancel came in between
-                _stop(run)
-
-    def _admit(self, run: Run, handler: Handler | None) -> None:
-        """Raises OperationError to refuse, and GrantError to leave the delivery for later."""
-        invocation = run.invocation
-        if invocation.method and handler is None and invocation.method != CANCEL:
-            raise OperationError(
-                "METHOD_NOT_SUPPORTED", f"no handler for {invocation.method[:80]!r}"
-            )
-        if invocation.fault:
-            raise invocation.fault
-        if invocation.deadline is not None:
-            run.deadline = self._services.clock.to_steady(invocation.deadline)
-        if (run.deadline or math.inf) <= steady():
-            raise OperationError(
-                "COMMAND_EXPIRED", "the deadline passed before the operation began"
-            )
-        try:
-            self._check_grant(run.tickets[0])
-        except GrantError as error:
-            if error.transient:
-                raise
-            raise OperationError("INVALID_EXECUTION_GRANT", f"bad grant: {error}") from None
 
     def _cancelled_early(self, prompt: Invocation) -> bool:
         if not (self._cancelled and prompt.reply_id):
@@ -150,5 +169,10 @@ class Dispatcher:
         ticket.ack()
 
 
-def _stop(run: Run) -> bool:
-    return run.fail("OPERATION_CANCELLED", "the prompt was cancelled")
+def _refuse(operation: Operation, error: OperationError) -> None:
+    operation_log(operation.id).warning("%s: %s", error.code, error)
+    operation.fail(str(error.code), str(error))
+
+
+def _stop(operation: Operation) -> bool:
+    return operation.fail("OPERATION_CANCELLED", "the prompt was cancelled")

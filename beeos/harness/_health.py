@@ -1,16 +1,13 @@
-"""/healthz, /readyz and /metrics, on one thread that sleeps until a request comes."""
+"""/healthz, /readyz and /metrics."""
 
 from __future__ import annotations
 
-import contextlib
 import socket
-import time
 from typing import Any, Callable
 
-from .._threads import join, spawn
+from .._net.server import Handler, Server
 from ..errors import ConfigError
 
-_PATIENCE = 1.0  # for a whole request, so that one slow client cannot hold up a probe for long
 _METRICS = {
     "healthy": ("gauge", "1 unless a fatal error came or stuck handlers hold every worker"),
     "ready": ("gauge", "1 while the harness holds a lease and takes work"),
@@ -38,43 +35,27 @@ def metrics(stats: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-class HealthServer:
+class HealthServer(Server):
     def __init__(self, host: str, port: int, stats: Callable[[], dict[str, Any]]) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            self._listener = socket.create_server((host, port), family=family)
+            listener = socket.create_server((host, port), family=family)
         except OSError as error:
             raise ConfigError(f"the health port {host}:{port} cannot be used: {error}") from None
-        self.address = self._listener.getsockname()[:2]
-        self._stats, self._closed = stats, False
-        self._thread = spawn("health", self._serve)
+        self.address = listener.getsockname()[:2]
+        super().__init__("health", listener, _Probes, stats)
 
-    def close(self) -> None:
-        self._closed = True
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address[0], self.address[0])
-        with contextlib.suppress(OSError):
-            socket.create_connection((host, self.address[1]), 1).close()  # wakes accept()
-        join(self._thread, 2)
-        self._listener.close()
 
-    def _serve(self) -> None:
-        while not self._closed:
-            with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as client:
-                head, deadline = b"", time.monotonic() + _PATIENCE
-                while b"\r\n\r\n" not in head and len(head) < 8_192:
-                    client.settimeout(deadline - time.monotonic())
-                    head += client.recv(8_192) or b"\r\n\r\n"
-                method, path = head.split()[:2]
-                status, body = self._answer(path.decode().partition("?")[0].rstrip("/"))
-                client.sendall(
-                    f"HTTP/1.0 {status}\r\nContent-Type: text/plain; version=0.0.4\r\n"
-                    f"Content-Length: {len(body)}\r\n\r\n{body * (method != b'HEAD')}".encode()
-                )
-
-    def _answer(self, path: str) -> tuple[str, str]:
-        if path == "/metrics":
-            return "200 OK", metrics(self._stats())
+class _Probes(Handler):
+    def do_GET(self) -> None:
+        path, stats = self.path.partition("?")[0].rstrip("/"), self.server()
         name = {"/healthz": "healthy", "/readyz": "ready"}.get(path)
-        if name is None:
-            return "404 Not Found", "try /healthz, /readyz or /metrics\n"
-        return ("200 OK", "ok\n") if self._stats()[name] else ("503 Unavailable", f"not {name}\n")
+        if path == "/metrics":
+            status, text = 200, metrics(stats)
+        elif name is None:
+            status, text = 404, "try /healthz, /readyz or /metrics\n"
+        else:
+            status, text = (200, "ok\n") if stats[name] else (503, f"not {name}\n")
+        self.answer(status, "text/plain; version=0.0.4", text.encode())
+
+    do_HEAD = do_OPTIONS = do_POST = do_GET  # load balancers probe with any of them

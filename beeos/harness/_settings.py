@@ -10,9 +10,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
-
-import requests
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from .. import backoff
 from .._process import split_command
@@ -22,6 +20,9 @@ from ..lease._identity import state_folder
 from ..wire._json import listed
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST
 from ..wire._routes import base_url
+
+if TYPE_CHECKING:
+    import requests
 
 # Set while the command or a test imports a user's module: these beat the module's own settings.
 imposed: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(

@@ -88,3 +88,32 @@ def save(folder: Path, identity: Identity) -> None:
                 os.close(descriptor)
     except OSError as error:
         raise StateError(f"the identity file {path} cannot be written: {error.strerror}") from None
+
+
+class IdentityStore:
+    """The identity in use, which is saved before it is used unless `saving` is off."""
+
+    def __init__(
+        self, folder: Path, instance_id: str, handler_identity: str | None, *, saving: bool
+    ) -> None:
+        self.folder, self._instance_id = folder, instance_id
+        self._handler_identity, self._saving = handler_identity, saving
+
+    def open(self) -> None:
+        """Continue the saved identity, or begin one."""
+        saved = load(self.folder)
+        identity = saved or (fresh() if self._saving else derived(self._instance_id))
+        if self._handler_identity not in (None, identity.handlerIdentity):
+            identity = identity._replace(handlerIdentity=str(self._handler_identity))
+            identity = identity.rolled() if saved else identity
+        self.identity = identity
+        if identity != saved:
+            self._adopt(identity)
+
+    def roll(self, generation: int | None) -> None:
+        self._adopt(self.identity.rolled(generation))
+
+    def _adopt(self, identity: Identity) -> None:
+        if self._saving:
+            save(self.folder, identity)
+        self.identity = identity

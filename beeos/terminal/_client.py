@@ -7,19 +7,20 @@ import uuid
 from typing import TYPE_CHECKING
 
 from .. import backoff, gateway, lease
+from .._face import core_of
 from .._net import trace
-from .._net.caller import ONCE
 from .._net.clock import steady
-from .._net.socket_loop import Refused, Socket
+from .._net.scope import ONCE, Scope
+from .._net.socket_loop import Refused, Socket, SocketLoop
 from .._net.transport import Transport
 from ..wire import _frames
 from ..wire._json import utf8
 
 if TYPE_CHECKING:
-    from .._net.link import Link
+    from .._net.connection import Connection
 
 
-class Client(Socket):
+class Client(Socket["Loop"]):
     """With no `url`, the gateway is asked for the bridge of `region` before each dial."""
 
     def __init__(
@@ -32,18 +33,34 @@ class Client(Socket):
         auth_timeout: float = 10.0,
         reconnect: backoff.BackoffPolicy = backoff.RECONNECT,
     ) -> None:
-        super().__init__("terminal", transport, leases, reconnect)
-        self._gateway, self._region = gateway.Client(transport), region
-        self._url, self._auth_timeout = url and _frames.terminal_url(url), auth_timeout
-        self._received = bytearray()  # guarded by `_changed`
+        self._core = Loop(transport, leases, url, region, auth_timeout, reconnect)
 
     def send(self, data: str | bytes) -> None:
         """Queue output: text as a text frame, bytes as a binary one."""
         raw = utf8(data) if isinstance(data, str) else bytes(data)
-        self._enqueue(raw.decode() if isinstance(data, str) else raw, len(raw))
+        self._core.enqueue(raw.decode() if isinstance(data, str) else raw, len(raw))
 
     def receive(self, timeout: float | None = None) -> bytes:
         """All the input that has come. Empty after `timeout`, or once the client is stopped."""
+        return self._core.take(timeout)
+
+
+class Loop(SocketLoop):
+    def __init__(
+        self,
+        transport: Transport,
+        leases: lease.Client,
+        url: str | None,
+        region: str | None,
+        auth_timeout: float,
+        reconnect: backoff.BackoffPolicy,
+    ) -> None:
+        super().__init__("terminal", core_of(transport), core_of(leases), reconnect)
+        self._transport, self._region = transport, region
+        self._url, self._auth_timeout = url and _frames.terminal_url(url), auth_timeout
+        self._received = bytearray()  # guarded by `_changed`
+
+    def take(self, timeout: float | None) -> bytes:
         with self._changed:
             self._changed.wait_for(lambda: self._received or self._stopped, timeout)
             data = bytes(self._received)
@@ -52,17 +69,17 @@ class Client(Socket):
         return data
 
     def _target(self) -> tuple[str, dict[str, str]]:
-        bridge = self._gateway._under(None, self._over, ONCE).bridge
+        bridge = gateway.Client(self._transport, Scope(None, self._lease_over, ONCE)).bridge
         return self._url or _frames.terminal_url(bridge.config(self._region)["url"]), {}
 
-    def _greet(self, link: Link) -> None:
-        key, now = self._transport._key, self._transport._clock.now()
+    def _greet(self, connection: Connection) -> None:
+        key, now = self._http.key, self._http.clock.now()
         self._expect_by = steady() + self._auth_timeout
         held = self._leases.current()
         self._secret = held.credential
-        link.send(_frames.terminal_auth(key, held, now=now, nonce=str(uuid.uuid4())))
+        connection.send(_frames.terminal_auth(key, held, now=now, nonce=str(uuid.uuid4())))
 
-    def _receive(self, link: Link, message: str | bytes) -> None:
+    def _receive(self, connection: Connection, message: str | bytes) -> None:
         if self.state == "connected":
             data = message.encode() if isinstance(message, str) else message
             self._inbox.count(len(data))

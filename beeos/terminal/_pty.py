@@ -28,9 +28,9 @@ class Pty:
         self._closing = threading.Event()
         self._writing = threading.Lock()  # keeps the descriptors open under a write
         with contextlib.ExitStack() as opened:
-            self._bell, self._ringer = os.pipe()  # readable once `close` is called
-            opened.callback(os.close, self._bell)
-            opened.callback(os.close, self._ringer)
+            self._closed_pipe, self._closer = os.pipe()  # readable once `close` is called
+            opened.callback(os.close, self._closed_pipe)
+            opened.callback(os.close, self._closer)
             self._master, slave = os.openpty()
             opened.callback(os.close, self._master)
             with open(slave, "r+b", buffering=0) as tty:
@@ -62,7 +62,7 @@ class Pty:
 
     def close(self) -> None:
         self._closing.set()
-        os.write(self._ringer, b"!")
+        os.write(self._closer, b"!")
         join(self._reader, 1)
         with self._writing:
             self._opened.close()
@@ -93,6 +93,6 @@ class Pty:
         if not self._closing.is_set():
             with selectors.DefaultSelector() as selector:
                 selector.register(self._master, event)
-                selector.register(self._bell, selectors.EVENT_READ)
+                selector.register(self._closed_pipe, selectors.EVENT_READ)
                 selector.select()
         return not self._closing.is_set()

@@ -38,6 +38,7 @@ class Shell:
         client.on_state(self._on_state)
 
     def start(self) -> None:
+        """Connect in the background, and serve the command once connected."""
         if not self._serving:
             self._serving = True
             self._client.start()

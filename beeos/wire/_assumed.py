@@ -46,6 +46,7 @@ class Ending(NamedTuple):
     stop_reason: str
 
 
+COMPLETED = Ending("completed", "end_turn")
 FAILED = Ending("failed", "error")
 CANCELLED = Ending("cancelled", "user_stop")
 TIMED_OUT = Ending("failed", "timeout")
@@ -197,6 +198,11 @@ def failure(operation_id: str, code: str, message: str) -> JsonObject:
     return {"outcome": outcome, "error": {**error, "effectState": outcome, "retryMode": "none"}}
 
 
+def unknown(operation_id: str) -> JsonObject:
+    message = "the run was cut short, and may or may not have had its effects"
+    return failure(operation_id, "OUTCOME_UNKNOWN", message)
+
+
 def prompt_response(operation_id: str, ending: Ending) -> JsonObject:
     """The final response that goes with a reply's ending."""
     if ending.state == "cancelled":
@@ -207,8 +213,9 @@ def prompt_response(operation_id: str, ending: Ending) -> JsonObject:
 
 
 def ending_for(response: JsonObject) -> Ending:
-    """The reply's ending that goes with a failed response."""
-    return {"cancelled": CANCELLED, "expired": TIMED_OUT}.get(response["outcome"], FAILED)
+    """The reply's ending that goes with a response, unless the reply has its own."""
+    endings = {"succeeded": COMPLETED, "cancelled": CANCELLED, "expired": TIMED_OUT}
+    return endings.get(response["outcome"], FAILED)
 
 
 def ending_of(row: Message) -> Ending | None:

@@ -63,6 +63,14 @@ def parse(compact: str) -> Token:
     return Token(header, claims, compact.rpartition(".")[0].encode(), signature)
 
 
+def key_id(compact: str) -> str | None:
+    """The kid alone, which costs less than `parse`. None if the header is malformed."""
+    try:
+        return str(as_object(decode(_from_b64url(compact.partition(".")[0]))).get("kid"))
+    except BeeOSError:
+        return None
+
+
 def usable_keys(jwks: list[Any]) -> dict[str, RsaKey]:
     """The RS256 signing keys of at least 2,048 bits, by kid."""
     named = [jwk for jwk in map(as_object, jwks) if isinstance(jwk.get("kid"), str)]

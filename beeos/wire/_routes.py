@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -135,6 +136,13 @@ def split_url(url: str) -> tuple[str, str]:
     if origin.endswith(default_port):
         origin = origin[: -len(default_port)]
     return origin, (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _requote(path: str) -> str:

@@ -6,11 +6,11 @@ import argparse
 from typing import Any, Callable, Mapping
 
 from beeos import Harness, Prompt
-from beeos._process import split_command
+from beeos._command import split_command
 from beeos.errors import ConfigError
-from beeos.harness._target import load_target
 
 from ._program import Program
+from ._target import load_target
 
 
 def load_agent(

@@ -16,7 +16,7 @@ import uuid
 from pathlib import Path
 from typing import Iterator
 
-from beeos import Harness, Prompt
+from beeos import Harness, Prompt, _command
 from beeos.errors import ConfigError
 from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
@@ -41,7 +41,8 @@ def main(args: argparse.Namespace) -> int:
         cloud = stack.enter_context(Testbed(Path(folder)))
         os.environ.update(cloud.environment)  # for a vendored SDK, or clients made at import
         harness = load_agent(args, {**args.flags, **cloud.settings}, _built_in)
-        sockets = harness._settings.realtime or harness._settings.terminal
+        settings = _command.settings_of(harness)
+        sockets = settings.realtime or settings.terminal
         if sockets and not importlib.util.find_spec("websockets"):
             install = f"{sys.executable} -m pip install '.[local]'"
             raise ConfigError(
@@ -52,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
             if line.strip() == "/quit":
                 break
             if re.match(r"/[a-z]+(\s|$)", line):
-                _command(cloud, harness, *line.strip().split(None, 2))
+                _obey(cloud, harness, *line.strip().split(None, 2))
             elif line.strip():
                 _show(cloud, harness, cloud.prompt(line[line.startswith("//") :]))
     return 0
@@ -76,7 +77,7 @@ def _lines() -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
-def _command(cloud: Testbed, harness: Harness, name: str, *words: str) -> None:
+def _obey(cloud: Testbed, harness: Harness, name: str, *words: str) -> None:
     if name == "/call" and words:
         try:
             params = json.loads(words[1]) if words[1:] else {}
@@ -127,8 +128,8 @@ def _follow(cloud: Testbed, harness: Harness, operation: Operation) -> Operation
         shown = text
         if over:
             return operation
-        if not harness._alive():
-            raise harness._fatal or KeyboardInterrupt
+        if not _command.is_running(harness):
+            raise _command.fatal_error(harness) or KeyboardInterrupt
 
 
 def _note(text: str) -> None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import base64
 import importlib
 import os
 import sys
 from typing import Any, Sequence
 
 import beeos
+from beeos._command import settings
 from beeos.errors import BeeOSError, ConfigError
-from beeos.harness import _settings
-from beeos.wire._signing import b64
 
 from . import _logs
 from ._agent import load_agent
@@ -26,7 +26,7 @@ _EPILOG = (
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     # A blank flag, as an unset shell variable leaves it, counts as not given.
-    flags = {name: getattr(args, name, None) for name in _settings.FIELDS}
+    flags = {name: getattr(args, name, None) for name in settings.FIELDS}
     args.flags = {name: value for name, value in flags.items() if value and value.strip()}
     try:
         _logs.configure(args)
@@ -48,10 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _keygen(args: argparse.Namespace) -> None:
-    path = args.path or args.key_file or _settings.from_variables("key_file") or "beeos-key.json"
+    path = args.path or args.key_file or settings.from_variables("key_file") or "beeos-key.json"
     key = beeos.keygen(path)
     print(f"wrote {path}; bind an instance in Cloud to this public key:", file=sys.stderr)
-    print(b64(key.public_key))
+    print(base64.b64encode(key.public_key).decode())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -119,12 +119,12 @@ def _add_agent(parser: argparse.ArgumentParser) -> None:
 
 def _add_settings(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
     group = parser.add_argument_group("settings")
-    rows = [(name, each.metadata["help"], each.default) for name, each in _settings.FIELDS.items()]
+    rows = [(name, each.metadata["help"], each.default) for name, each in settings.FIELDS.items()]
     for name, help, default in (*rows, *_logs.SETTINGS):
         if name not in without:
             usual = f" (default: {default})" if default else ""
             kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
             if default is False:
                 kind = {"action": "store_const", "const": "1"}
-            help = f"{help}{usual} [{', '.join(_settings.variables(name))}]"
-            group.add_argument(_settings.flag(name), help=help, **kind)
+            help = f"{help}{usual} [{', '.join(settings.variables(name))}]"
+            group.add_argument(settings.flag(name), help=help, **kind)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import base64
 import difflib
 import os
 import sys
@@ -11,22 +12,13 @@ from pathlib import Path
 from typing import Callable, Iterator, Tuple
 from urllib.parse import urlsplit
 
-from beeos import BeeOSError, Harness, Transport, gateway, journal, load_key
-from beeos._net.adapter import is_loopback
-from beeos._net.caller import ONCE, Caller
-from beeos._net.clock import steady
+from beeos import BeeOSError, Transport, _command, gateway, grants, journal, load_key
+from beeos._command import settings as _settings
 from beeos.errors import ApiError, ConfigError, GrantError
-from beeos.harness import _settings
-from beeos.journal._folder import claim
-from beeos.lease import _identity
-from beeos.wire._routes import ROUTES
-from beeos.wire._signing import b64
 
 from ._logs import SETTINGS
 
 _Findings = Iterator[Tuple[str, str]]
-_TIMEOUT = 5.0
-_BARE_READ = ROUTES["runtimeDeliveriesRead"]._replace(auth="none")
 _ADVICE = {
     "certificate": "For a private CA set REQUESTS_CA_BUNDLE; also check this machine's date",
     "timeout": "Check the URL, the firewall and HTTPS_PROXY",
@@ -53,14 +45,19 @@ def main(args: argparse.Namespace) -> int:
         has_key = check("key", lambda: _check_key(settings.key_file))
         check("state", lambda: _check_state(settings))
         if has_key:
-            harness = Harness(**given)
-            with harness._transport as transport:
-                reached = check("gateway", lambda: _reach(transport, "gateway"))
-                check("message service", lambda: _check_message_service(transport))
+            urls = {"gateway": settings.gateway_url, "message": settings.message_url}
+            with Transport(
+                key=load_key(settings.key_file),
+                gateway_url=settings.gateway_url,
+                message_url=settings.message_url,
+            ) as transport:
+                reached = check("gateway", lambda: _reach(transport, "gateway", urls["gateway"]))
+                check("message service", lambda: _check_message_service(transport, urls["message"]))
                 if reached:
                     check("clock", lambda: _check_clock(transport))
                     check("signature", lambda: _check_signature(transport))
-                    check("grant keys", lambda: _check_grant_keys(harness))
+                    if settings.grants != "off":
+                        check("grant keys", lambda: _check_grant_keys(transport))
     if failed:
         print(f"harness-runner: {len(failed)} of the checks failed", file=sys.stderr)
     return 2 if any(isinstance(error, ConfigError) for error in failed) else int(bool(failed))
@@ -70,7 +67,7 @@ def _check_settings(given: dict[str, object]) -> _Findings:
     settings = _settings.resolve(given)
     yield "ok", f"instance {settings.instance_id}"
     for url in map(urlsplit, (settings.gateway_url, settings.message_url)):
-        if url.scheme == "http" and not is_loopback(url.hostname or ""):
+        if url.scheme == "http" and not _command.is_loopback(url.hostname or ""):
             yield "warn", f"{url.netloc} is plain http, so credentials travel in the clear"
     names = (*_settings.FIELDS, *(row[0] for row in SETTINGS))
     known = [variable for name in names for variable in _settings.variables(name)]
@@ -80,14 +77,14 @@ def _check_settings(given: dict[str, object]) -> _Findings:
 
 
 def _check_key(path: Path) -> _Findings:
-    yield "ok", f"public key {b64(load_key(path).public_key)}"
+    yield "ok", f"public key {base64.b64encode(load_key(path).public_key).decode()}"
     if os.name == "posix" and path.stat().st_mode & 0o007:
         yield "warn", f"other users can read it; run chmod 600 {path}"
 
 
 def _check_state(settings: _settings.Settings) -> _Findings:
     folder = settings.state_dir
-    identity = _identity.load(folder)
+    identity = _command.load_identity(folder)
     known = f"generation {identity.journalGeneration}" if identity else "no identity yet"
     if settings.journal == "memory":
         yield "warn", "the journal is in memory, so a restart may run a handler again"
@@ -96,47 +93,37 @@ def _check_state(settings: _settings.Settings) -> _Findings:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise BeeOSError(f"{folder} cannot be written; choose another with --state-dir")
     yield "ok", f"{folder}, {known}"
-    if (folder / "lock").exists():
-        try:
-            claim(folder).close()
-        except BeeOSError as error:
-            if error.code != "in_use":
-                raise
-            yield "ok", "a harness is running on it"
+    if _command.is_in_use(folder):
+        yield "ok", "a harness is running on it"
     states = Counter(entry.state for entry in journal.unsettled(folder))
     if states["refused"] or states["abandoned"]:
         counts = f"{states['refused']} refused and {states['abandoned']} abandoned operations"
         yield "warn", f"the journal keeps {counts}; beeos.journal.unsettled() lists them"
 
 
-def _reach(transport: Transport, service: str) -> _Findings:
-    """Any answer will do, so the request carries no credential."""
-    (origin, prefix), began = transport._services[service], steady()
+def _reach(transport: Transport, service: str, url: str) -> _Findings:
+    origin = "://".join(urlsplit(url)[:2])
     try:
-        answer = transport._send(
-            origin, "GET", origin, prefix + "/", {}, None, timeout=_TIMEOUT, stop=None
-        )
+        _command.reach(transport, service)
     except ConfigError:
         raise
     except BeeOSError as error:
         advice = _ADVICE.get(str(error.code), "Check the URL, DNS and HTTPS_PROXY")
         raise BeeOSError(f"{error}. {advice}") from None
-    transport._clock.learn(answer.headers.get("Date"), steady() - began)
     yield "ok", f"{origin} answers" + (", with a good certificate" if "https" in origin[:5] else "")
 
 
-def _check_message_service(transport: Transport) -> _Findings:
-    """A read with no credential takes nothing, and only the wrong service lacks its route."""
-    yield from _reach(transport, "message")
+def _check_message_service(transport: Transport, url: str) -> _Findings:
+    yield from _reach(transport, "message", url)
     try:
-        Caller(transport, None)._request(_BARE_READ, body={}, timeout=_TIMEOUT, retry=ONCE)
+        _command.read_without_lease(transport)
     except ApiError as error:
         if error.status in (404, 405):
             raise BeeOSError(f"{error}. Is this the Message Service's URL?") from None
 
 
 def _check_clock(transport: Transport) -> _Findings:
-    offset = transport._clock.offset
+    offset = _command.reach(transport, "gateway")
     if abs(offset) > 30:
         yield "warn", f"{abs(offset):.0f} s from Cloud's. The harness corrects for it; set up NTP"
     else:
@@ -155,12 +142,9 @@ def _check_signature(transport: Transport) -> _Findings:
         yield "warn", f"could not be checked ({error}). Is this the Agent Gateway's URL?"
 
 
-def _check_grant_keys(harness: Harness) -> _Findings:
-    if harness._settings.grants != "off":
-        try:
-            yield "ok", f"{len(harness._verifier.grant_keys.fingerprints())} usable"
-        except GrantError as error:
-            advice = (
-                "Harmless if this Cloud sends no grants; a delivery with one waits for the keys"
-            )
-            yield "warn", f"{error}. {advice}"
+def _check_grant_keys(transport: Transport) -> _Findings:
+    try:
+        yield "ok", f"{len(grants.Verifier(transport).grant_keys.fingerprints())} usable"
+    except GrantError as error:
+        advice = "Harmless if this Cloud sends no grants; a delivery with one waits for the keys"
+        yield "warn", f"{error}. {advice}"

@@ -6,15 +6,13 @@ import argparse
 import json
 import logging
 
-from beeos._net.trace import TRACE
-from beeos.harness._settings import choice, from_variables, parsed
-from beeos.wire._time import format_time
+from beeos._command import TRACE, format_time, settings
 
 SETTINGS = (
     ("log_level", "error, warning, info, debug, or trace for the redacted wire", None),
     ("log_format", "plain or json", "plain"),
 )
-_LEVELS = choice("critical", "error", "warning", "warn", "info", "debug", "trace")
+_LEVELS = settings.choice("critical", "error", "warning", "warn", "info", "debug", "trace")
 
 
 class _JsonFormatter(logging.Formatter):
@@ -32,11 +30,13 @@ class _JsonFormatter(logging.Formatter):
 
 def configure(args: argparse.Namespace) -> None:
     def given(name: str, default: str) -> str:
-        return getattr(args, name, None) or from_variables(name) or default
+        return getattr(args, name, None) or settings.from_variables(name) or default
 
     usual = "info" if args.command == "run" else "warning"
-    level = parsed("log_level", given("log_level", usual), _LEVELS)
-    style = parsed("log_format", given("log_format", "plain"), choice("plain", "json"))
+    level = settings.parsed("log_level", given("log_level", usual), _LEVELS)
+    style = settings.parsed(
+        "log_format", given("log_format", "plain"), settings.choice("plain", "json")
+    )
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
     handler.setFormatter(_JsonFormatter() if style == "json" else plain)

@@ -12,9 +12,8 @@ import subprocess
 from typing import Any, Iterator
 
 from beeos import OperationError, Prompt
-from beeos._process import child_environment, end_session
+from beeos._command import child_environment, end_session, utf8
 from beeos.errors import ConfigError
-from beeos.wire._json import utf8
 
 log = logging.getLogger("beeos.exec")
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 from beeos import Harness, backoff, keygen
-from beeos.harness._target import load_target
+from beeos._command import settings_of
+from harness_runner._target import load_target
 
 from ._cloud import LocalCloud
 
@@ -51,7 +52,7 @@ class Testbed(LocalCloud):
         else:
             harness = Harness(**settings)
             harness.on_prompt(agent)
-        if harness._settings.instance_id != self.instance_id:
+        if settings_of(harness).instance_id != self.instance_id:
             raise ValueError(
                 "this Harness is set up for another Cloud. Make it inside the test, "
                 'or pass its name, as in serve("bot:harness")'

@@ -6,6 +6,7 @@ import sys
 import threading
 
 from beeos import Harness, delivery
+from beeos._face import core_of
 from beeos.wire import Delivery
 
 from . import bot
@@ -18,7 +19,7 @@ def respond(item: Delivery, context: delivery.Context) -> None:
 
 harness = Harness.from_env()
 if sys.argv[1] == "consumer":
-    with harness.lease, delivery.Consumer(harness._transport, harness.lease, respond):
+    with harness.lease, delivery.Consumer(core_of(harness).parts.transport, harness.lease, respond):
         threading.Event().wait()
 harness.on_prompt(lambda prompt: bot.pieces(prompt.text))
 harness.run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ from typing import Callable
 
 import websocket
 
-from beeos import Harness
+from beeos import Harness, load_key
 from beeos.wire import _frames
 from beeos.wire._signing import signed_headers
 
@@ -48,7 +49,7 @@ def ours(harness: Harness, kind: str) -> _Moves:
 
 
 def bare(harness: Harness, kind: str) -> _Moves:
-    key, now, nonce = harness._transport._key, time.time(), str(uuid.uuid4())
+    key, now, nonce = load_key(os.environ["BEEOS_KEY_FILE"]), time.time(), str(uuid.uuid4())
     if kind == "terminal":
         url = _frames.terminal_url(harness.gateway.bridge.config()["url"])
         socket = websocket.create_connection(url, suppress_origin=True)

@@ -9,7 +9,7 @@ import time
 from typing import Any, Iterator
 
 from beeos import BeeOSError, Call, Harness, Prompt, backoff
-from beeos._net.caller import Pinned
+from beeos._net.scope import Pinned
 from beeos.delivery._intake import Intake
 from beeos.journal._store import Journal
 
@@ -19,7 +19,7 @@ harness = Harness.from_env(fenced_retry=backoff.BackoffPolicy(math.inf, 20, 200,
 
 def _begin(call: Call) -> str:
     os.write(_starts, f"{call.operation_id}\n".encode())
-    return call._run.tickets[0].lease.runtime_epoch
+    return str(call._scope.leases.ticket.lease.runtime_epoch)  # type: ignore[union-attr]
 
 
 @harness.on_prompt

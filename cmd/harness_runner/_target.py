@@ -11,9 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Mapping
 
-from ..errors import ConfigError
-from ._harness import Harness
-from ._settings import imposed
+from beeos import Harness, _command
+from beeos.errors import ConfigError
 
 
 def load_target(target: str, settings: Mapping[str, Any], *, fresh: bool = False) -> Harness:
@@ -21,7 +20,7 @@ def load_target(target: str, settings: Mapping[str, Any], *, fresh: bool = False
     where, _, name = (part.strip() for part in target.rpartition(":"))
     if not (where and name):
         raise ConfigError(f"TARGET {target!r} must be file.py:name or package.module:name")
-    token = imposed.set(settings)
+    token = _command.settings.imposed.set(settings)
     try:
         module = _import(where, fresh)
         agent: Any = module
@@ -39,15 +38,13 @@ def load_target(target: str, settings: Mapping[str, Any], *, fresh: bool = False
             raise ConfigError(f"TARGET {target!r} is neither a prompt function nor a Harness")
         # A function that the module gave to its own harness needs that harness running.
         for harness in vars(module).values():
-            if isinstance(harness, Harness) and any(
-                agent is handler.function for handler in harness._handlers.values()
-            ):
+            if isinstance(harness, Harness) and _command.handles(harness, agent):
                 return harness
         harness = Harness.from_env()
         harness.on_prompt(agent)
         return harness
     finally:
-        imposed.reset(token)
+        _command.settings.imposed.reset(token)
 
 
 def _import(where: str, fresh: bool) -> ModuleType:

@@ -9,27 +9,24 @@ from __future__ import annotations
 import contextlib
 import socket
 import ssl
-import threading
 from typing import Any, Iterator
-from urllib.parse import urlsplit
 
-import requests
 import websocket
 from websocket import ABNF
 
-from ..errors import ApiError, BeeOSError, ConfigError, LimitError, NetworkError, ProtocolError
+from .._threads import Stop
+from ..errors import ApiError, LimitError, NetworkError, ProtocolError
 from ..wire._routes import split_url
-from .adapter import Way
 from .clock import steady
-from .flight import Flight
-from .response import NETWORK_FAILURES, network_error
-from .transport import Transport
+from .exchange import Exchange
+from .http import Http
+from .libraries import frame_reader, under
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _MAX_HANDSHAKE = 65_536
 
 
-class _Starved(Exception):
+class _NeedMore(Exception):
     """No more bytes for now. The library's frame reader resumes where it stopped."""
 
 
@@ -38,7 +35,7 @@ class Decoder:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._frames = websocket.frame_buffer(self._take, True)  # UTF-8 is checked below
+        self._next_frame = frame_reader(self._take)  # UTF-8 is checked below
         self._data, self._at = b"", 0
         self._opcode, self._fragments = 0, bytearray()
 
@@ -46,13 +43,13 @@ class Decoder:
         self._data, self._at = data, 0
         try:
             while True:
-                frame = self._frames.recv_frame()
+                frame = self._next_frame()
                 opcode, payload = frame.opcode, frame.data
                 if opcode < ABNF.OPCODE_CLOSE and not (frame.fin and opcode and not self._opcode):
                     opcode, payload = self._assemble(opcode, payload, bool(frame.fin))
                 if opcode:
-                    yield opcode, payload.decode() if opcode == ABNF.OPCODE_TEXT else payload  # type: ignore[union-attr]
-        except _Starved:
+                    yield opcode, payload.decode() if opcode == ABNF.OPCODE_TEXT else payload
+        except _NeedMore:
             return
         except (websocket.WebSocketException, UnicodeDecodeError) as error:
             raise ProtocolError(f"a malformed WebSocket frame ({type(error).__name__})") from None
@@ -68,18 +65,18 @@ class Decoder:
         self._opcode, self._fragments = 0, bytearray()
         return whole
 
-    def _take(self, count: int) -> bytes:
+    def _take(self, count: int, frame_length: int) -> bytes:
         # The length is known before its payload is asked for, so nothing large is ever read.
-        if (self._frames.length or 0) + len(self._fragments) > self._limit:
+        if frame_length + len(self._fragments) > self._limit:
             raise LimitError(f"a message is over the limit of {self._limit} bytes")
         chunk = self._data[self._at : self._at + count]
         if not chunk:
-            raise _Starved
+            raise _NeedMore
         self._at += len(chunk)
         return chunk
 
 
-class Link:
+class Connection:
     def __init__(self, sock: socket.socket, limit: int) -> None:
         sock.setblocking(False)
         self.socket = sock
@@ -94,7 +91,7 @@ class Link:
     def ping(self) -> None:
         self._frame(b"", ABNF.OPCODE_PING)
 
-    def say_goodbye(self) -> None:
+    def send_close(self) -> None:
         self._frame((1000).to_bytes(2, "big"), ABNF.OPCODE_CLOSE)
 
     def flush(self) -> None:
@@ -137,66 +134,45 @@ class Link:
 
 
 class _Handshaking:
-    """The socket as the library's handshake sees it: under the flight, and bounded."""
+    """The socket as the library's handshake sees it: under the exchange, and bounded."""
 
-    def __init__(self, sock: socket.socket, flight: Flight) -> None:
-        self._sock, self._flight, self._room = sock, flight, _MAX_HANDSHAKE
+    def __init__(self, sock: socket.socket, exchange: Exchange) -> None:
+        self._sock, self._exchange, self._room = sock, exchange, _MAX_HANDSHAKE
         self.gettimeout, self.close = sock.gettimeout, sock.close
 
     def send(self, data: bytes) -> int:
-        self._sock.settimeout(self._flight.left())
+        self._sock.settimeout(self._exchange.left())
         self._sock.sendall(data)
         return len(data)
 
     def recv(self, count: int) -> bytes:
-        self._sock.settimeout(self._flight.left())
+        self._sock.settimeout(self._exchange.left())
         data = self._sock.recv(min(count, self._room))
         self._room -= len(data)
         return data
 
 
-def dial(
-    transport: Transport, url: str, headers: dict[str, str], stop: threading.Event, limit: int
-) -> Link:
+def dial(http: Http, url: str, headers: dict[str, str], stop: Stop, limit: int) -> Connection:
     scheme, _, rest = url.strip().partition("://")
     if scheme.lower() not in ("ws", "wss") or not rest.isprintable() or " " in rest:
         raise ProtocolError("a socket's URL must be wss:// or ws://, with no spaces")
     origin, target = split_url(f"{scheme.lower().replace('ws', 'http')}://{rest}")
-    flight, failure = transport._take_off(min(transport._timeout, 15), stop), None
-    with contextlib.ExitStack() as undo, flight:
-        try:
-            connection = _connection(transport._way(origin), origin, undo)
-            flight.watch(connection.sock)
-            _upgrade(_Handshaking(connection.sock, flight), f"ws{origin[4:]}{target}", headers)
-            link = Link(connection.sock, limit)
+    endpoint, exchange = http.endpoint(origin), Exchange(min(http.timeout, 15), http.closing, stop)
+
+    def connect() -> Connection:
+        with contextlib.ExitStack() as undo:
+            sock = endpoint.open_socket(undo)
+            exchange.watch(sock)
+            _upgrade(_Handshaking(sock, exchange), f"ws{origin[4:]}{target}", headers)
+            connection = Connection(sock, limit)
             undo.pop_all()
-            return link
-        except BeeOSError:
-            raise
-        except (*NETWORK_FAILURES, websocket.WebSocketException) as error:
-            failure = network_error("dialling", error, flight)
-        finally:
-            transport._land(flight)
-    raise failure
+            return connection
 
-
-def _connection(way: Way, origin: str, undo: contextlib.ExitStack) -> Any:
-    adapter, proxy, url = way.adapter, way.proxies.get("all", ""), urlsplit(origin)
-    if proxy.lower().startswith("https:") or not hasattr(adapter, "poolmanager"):
-        raise ConfigError("sockets need an HTTPAdapter, and an http:// or SOCKS proxy if any")
-    if hasattr(adapter, "get_connection_with_tls_context"):  # requests 2.32 and later
-        request = requests.Request("GET", origin).prepare()
-        pool = adapter.get_connection_with_tls_context(request, way.verify, way.proxies, way.cert)
-    else:
-        pool = adapter.get_connection(origin, way.proxies)
-    adapter.cert_verify(pool, origin, way.verify, way.cert)
-    connection = pool._new_conn()
-    undo.callback(connection.close)
-    if proxy and not proxy.lower().startswith("socks"):
-        port = url.port or (443 if url.scheme == "https" else 80)
-        connection.set_tunnel(url.hostname, port, headers=adapter.proxy_headers(proxy))
-    connection.connect()
-    return connection
+    try:
+        connection: Connection = under(exchange, "dialling", connect)
+        return connection
+    finally:
+        exchange.finish()
 
 
 def _upgrade(sock: _Handshaking, url: str, headers: dict[str, str]) -> None:
@@ -206,9 +182,9 @@ def _upgrade(sock: _Handshaking, url: str, headers: dict[str, str]) -> None:
         status = client.getstatus()
     except websocket.WebSocketBadStatusException as error:
         status = error.status_code  # its text quotes the whole answer, so that is left behind
-    except websocket.WebSocketException:
+    except websocket.WebSocketException as error:
         status = client.getstatus()
         if not status:
-            raise
+            raise ConnectionError(type(error).__name__) from None
     if status != 101:
         raise ApiError(f"the upgrade was answered with {status}", status=status, transient=True)

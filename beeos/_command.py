@@ -1,0 +1,70 @@
+"""What `harness-runner` and the local cloud need of the SDK beyond its public names."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ._face import core_of
+from ._net.caller import Caller
+from ._net.clock import steady
+from ._net.scope import ONCE, Scope
+from ._net.trace import TRACE
+from ._net.transport import Transport
+from ._process import child_environment, end_session, split_command
+from .errors import BeeOSError, StateError
+from .harness import Harness
+from .harness import _settings as settings
+from .journal._folder import claim
+from .lease._identity import load as load_identity
+from .wire._json import utf8
+from .wire._routes import ROUTES, is_loopback
+from .wire._time import format_time
+
+__all__ = [
+    "TRACE", "child_environment", "end_session", "format_time", "is_loopback", "load_identity",
+    "settings", "split_command", "utf8",
+]  # fmt: skip
+
+_TIMEOUT = 5.0
+
+
+def settings_of(harness: Harness) -> settings.Settings:
+    return core_of(harness).parts.settings
+
+
+def handles(harness: Harness, function: object) -> bool:
+    return any(function is each.function for each in core_of(harness).parts.handlers.values())
+
+
+def is_running(harness: Harness) -> bool:
+    return core_of(harness).latest.alive
+
+
+def fatal_error(harness: Harness) -> BeeOSError | None:
+    return core_of(harness).latest.fatal
+
+
+def is_in_use(folder: Path) -> bool:
+    try:
+        if (folder / "lock").exists():
+            claim(folder).close()
+    except StateError as error:
+        if error.code != "in_use":
+            raise
+        return True
+    return False
+
+
+def reach(transport: Transport, service: str) -> float:
+    """Ask a service for any answer, with no credential. Gives Cloud's clock minus ours."""
+    http, began = core_of(transport), steady()
+    origin, prefix = http.services[service]
+    answer = http.send(origin, "GET", origin, prefix + "/", {}, None, timeout=_TIMEOUT, stop=None)
+    http.clock.learn(answer.headers.get("Date"), steady() - began)
+    return http.clock.offset
+
+
+def read_without_lease(transport: Transport) -> None:
+    """Takes nothing. Only the wrong service answers that it lacks the route."""
+    route = ROUTES["runtimeDeliveriesRead"]._replace(auth="none")
+    Caller(core_of(transport), Scope(retry=ONCE)).request(route, body={}, timeout=_TIMEOUT)

@@ -1,0 +1,287 @@
+"""All that knows the private parts and versions of requests, urllib3 and websocket-client.
+
+A prepared request goes straight to an adapter. That skips `.netrc`, cookies and redirects, none of
+which may touch a credential.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import copy
+import functools
+import http.client
+import logging
+import os
+import socket
+import ssl
+from types import SimpleNamespace
+from typing import Any, Callable, Iterator, Mapping
+from urllib.parse import urlsplit
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+from requests.utils import get_environ_proxies, select_proxy
+from urllib3.connection import HTTPConnection
+
+from ..errors import BeeOSError, Cancelled, ConfigError, NetworkError
+from ..wire._redact import scrub
+from ..wire._routes import is_loopback
+from .clock import steady
+from .exchange import Exchange, TimedReader
+
+_POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
+_FAILURES = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
+
+_exchange: contextvars.ContextVar[Exchange] = contextvars.ContextVar("exchange")
+
+
+class Endpoint:
+    """One origin, reached as the session would reach it, on connections of our own."""
+
+    def __init__(self, origin: str, session: requests.Session | None) -> None:
+        session = session or requests.Session()
+        proxy, verify = select_proxy(origin, session.proxies), session.verify
+        if session.trust_env:
+            if proxy is None and not is_loopback(urlsplit(origin).hostname or ""):
+                proxy = select_proxy(origin, get_environ_proxies(origin))
+            if verify is True:
+                verify = os.getenv("REQUESTS_CA_BUNDLE") or os.getenv("CURL_CA_BUNDLE") or True
+        if origin.startswith("https") and isinstance(verify, str) and not os.path.exists(verify):
+            raise ConfigError(f"the CA bundle {verify} does not exist; check REQUESTS_CA_BUNDLE")
+        self.proxies, self.verify = {"all": proxy} if proxy else {}, verify
+        self._origin, self._cert = origin, session.cert
+        self._adapter = _own_copy(session.get_adapter(origin + "/"))
+        for name in ("urllib3.connectionpool", "urllib3.connection"):
+            logging.getLogger(name).addFilter(_is_not_ours)
+
+    def close(self) -> None:
+        if isinstance(self._adapter, _Adapter):
+            self._adapter.close()
+
+    def send(
+        self,
+        label: str,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: Any,
+        exchange: Exchange,
+    ) -> Answer:
+        request = requests.PreparedRequest()
+        request.method, request.url, request.body = method, self._origin + target, body
+        request.headers = requests.structures.CaseInsensitiveDict(headers)
+        if isinstance(body, bytes):
+            request.headers["Content-Length"] = str(len(body))
+        options = {"verify": self.verify, "cert": self._cert, "proxies": self.proxies}
+        send = functools.partial(self._adapter.send, stream=True, timeout=exchange.timeout)
+        return Answer(label, under(exchange, label, lambda: send(request, **options)).raw, exchange)
+
+    def open_socket(self, undo: contextlib.ExitStack) -> Any:
+        """A connection for a WebSocket, with HTTP's proxy and TLS. Call it `under` an exchange."""
+        adapter, origin, proxy = self._adapter, self._origin, self.proxies.get("all", "")
+        if proxy.lower().startswith("https:") or not isinstance(adapter, _Adapter):
+            raise ConfigError("sockets need an HTTPAdapter, and an http:// or SOCKS proxy if any")
+        if hasattr(HTTPAdapter, "get_connection_with_tls_context"):  # requests 2.32.2 and later
+            request = requests.Request("GET", origin).prepare()
+            pool: Any = adapter.get_connection_with_tls_context(
+                request, self.verify, self.proxies, self._cert
+            )
+        else:
+            pool = adapter.get_connection(origin, self.proxies)
+        adapter.cert_verify(pool, origin, self.verify, self._cert)
+        connection = pool._new_conn()
+        undo.callback(connection.close)
+        if proxy and not proxy.lower().startswith("socks"):
+            url = urlsplit(origin)
+            port = url.port or (443 if url.scheme == "https" else 80)
+            connection.set_tunnel(url.hostname, port, headers=adapter.proxy_headers(proxy))
+        connection.connect()
+        return connection.sock
+
+
+class Answer:
+    """An answer whose head has come. `length` is its body's, if that was announced."""
+
+    def __init__(self, label: str, raw: Any, exchange: Exchange) -> None:
+        self.status: int = raw.status
+        self.headers: Mapping[str, str] = raw.headers
+        self.length: int | None = raw.length_remaining
+        self._label, self._raw, self._exchange = label, raw, exchange
+
+    def chunks(self) -> Iterator[bytes]:
+        # urllib3 1.26 has no read1, without which an event stream would wait for a full buffer.
+        source, missing = self._raw._fp, self.length
+        try:
+            while missing != 0:
+                chunk = source.read1(65_536)
+                if not chunk:
+                    if missing or self._exchange.stopped:
+                        raise ConnectionError("the answer was cut short")
+                    break
+                missing = missing and missing - len(chunk)
+                yield chunk
+            source.close()
+            self._exchange.finish()
+            self._raw.release_conn()
+            return
+        except _FAILURES as error:
+            failure = _network_error(self._label, error, self._exchange)
+        finally:
+            self.close()
+        raise failure
+
+    def close(self) -> None:
+        self._exchange.finish()
+        self._raw.close()
+        self._raw.release_conn()
+
+
+def under(exchange: Exchange, label: str, step: Callable[[], Any]) -> Any:
+    """Run a step whose connections obey the exchange, and whose failures become ours."""
+    token = _exchange.set(exchange)
+    try:
+        return step()
+    except BeeOSError:
+        raise
+    except _FAILURES as error:
+        failure = _network_error(label, error, exchange)
+    finally:
+        _exchange.reset(token)
+    raise failure  # out here, so that no chained exception quotes the URL
+
+
+def frame_reader(take: Callable[[int, int], bytes]) -> Callable[[], Any]:
+    """Reads WebSocket frames. `take(count, length)` gives bytes of a frame of that length."""
+    import websocket
+
+    frames: Any = websocket.frame_buffer(lambda count: take(count, frames.length or 0), True)
+    return frames.recv_frame  # type: ignore[no-any-return]
+
+
+def _network_error(label: str, error: BaseException, exchange: Exchange) -> BeeOSError:
+    """Name only the root cause: the layers above it quote the URL."""
+    if exchange.stopped:
+        return Cancelled(f"{label}: interrupted")
+    for _ in range(10):
+        wrapped = (getattr(error, "reason", None), *error.args, error.__cause__)
+        inner = next((item for item in wrapped if isinstance(item, BaseException)), None)
+        if inner is None:
+            break
+        error = inner
+    unpinned = "Fingerprints did not match" in str(error)
+    mismatch = urllib3.util.ssl_match_hostname.CertificateError
+    if unpinned or isinstance(error, (ssl.CertificateError, mismatch)):
+        cause = getattr(error, "verify_message", error)
+        return NetworkError(f"{label}: the TLS certificate is refused: {cause}", code="certificate")
+    if isinstance(error, socket.timeout) or steady() >= exchange.deadline:
+        return NetworkError(f"{label}: no whole answer in time", code="timeout", transient=True)
+    cause = scrub(str(error)[:200]) if isinstance(error, OSError) else type(error).__name__
+    return NetworkError(f"{label}: {cause}", transient=True)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    """urllib3 logs whole URLs, presigned ones too. This silences it for our requests alone."""
+    return _exchange.get(None) is None
+
+
+class _Response(http.client.HTTPResponse):
+    def __init__(self, sock: Any, *args: Any, **kwargs: Any) -> None:
+        reader: Any = TimedReader(sock, _exchange.get())
+        super().__init__(reader, *args, **kwargs)
+
+
+class _Connection(HTTPConnection):
+    response_class = _Response
+    _gathered: list[bytes] | None = None
+
+    def _new_conn(self) -> socket.socket:
+        where = self._dns_host, self.port
+        return _exchange.get().connect(*where, self.socket_options, self.source_address)
+
+    def request(self, method: str, url: str, body: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Head and body leave in one write, and so in one packet."""
+        gathered = self._gathered = [] if isinstance(body, bytes) else None
+        try:
+            super().request(method, url, body, *args, **kwargs)
+        finally:
+            self._gathered = None
+        if gathered:
+            self.send(b"".join(gathered))
+
+    def send(self, data: Any) -> None:
+        if self._gathered is not None:
+            self._gathered.append(data)
+            return
+        if self.sock is None:
+            self.connect()
+        assert self.sock is not None
+        _exchange.get().watch(self.sock)
+        _exchange.get().limit(self.sock)
+        super().send(data)
+
+
+@functools.lru_cache(maxsize=None)
+def _timed(kind: type[Any]) -> type[Any]:
+    """A connection class that does what `kind` does (TLS, SOCKS), under the thread's exchange."""
+    if issubclass(kind, _Connection):
+        return kind
+    return _Connection if kind is HTTPConnection else type(kind.__name__, (kind, _Connection), {})
+
+
+class _Adapter(HTTPAdapter):
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        # The one step that sees the pool in every version of requests.
+        conn.ConnectionCls = _timed(conn.ConnectionCls)
+        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
+
+
+class _PlainAdapter(_Adapter):
+    """With no user's code in it, every request has the same pool, and nobody reads cookies."""
+
+    _pool: Any = None
+    _prepared: Any = None
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        self._pool = self._pool or super().get_connection_with_tls_context(*args, **kwargs)
+        return self._pool
+
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        if conn is not self._prepared:
+            super().cert_verify(conn, url, verify, cert)
+            self._prepared = conn
+
+    def request_url(self, request: Any, proxies: Any) -> Any:
+        if proxies:
+            return super().request_url(request, proxies)
+        return "/" + request.url.split("/", 3)[3]
+
+    def build_response(self, req: Any, resp: Any) -> Any:
+        # We read only `raw`. The rest is what the `responses` library looks at.
+        return SimpleNamespace(raw=resp, request=req, status_code=resp.status, headers=resp.headers)
+
+
+def _own_copy(adapter: Any) -> Any:
+    """The session's adapter with all its settings, but with our own pools and no retries."""
+    if not isinstance(adapter, HTTPAdapter):
+        return adapter
+    theirs = type(adapter)
+    kind = _PlainAdapter if theirs is HTTPAdapter else type(theirs.__name__, (_Adapter, theirs), {})
+    own: Any = object.__new__(kind)
+    vars(own).update(
+        vars(adapter),
+        poolmanager=_emptied(adapter.poolmanager),
+        proxy_manager={url: _emptied(each) for url, each in adapter.proxy_manager.items()},
+        max_retries=urllib3.Retry(0, read=False),
+        _pool_maxsize=_POOL_SIZE,
+        _pool_block=False,
+    )
+    return own
+
+
+def _emptied(manager: Any) -> Any:
+    own = copy.copy(manager)
+    own.connection_pool_kw = {**manager.connection_pool_kw, "maxsize": _POOL_SIZE, "block": False}
+    own.pools = type(manager.pools)(10, dispose_func=lambda pool: pool.close())
+    return own

@@ -1,0 +1,42 @@
+"""The settings and the public clients of one harness. They outlast its sessions."""
+
+from __future__ import annotations
+
+from .. import canvas, chat, delivery, gateway, lease, realtime, terminal
+from .._face import core_of
+from .._net.transport import Transport
+from ..keys import load_key
+from ._services import Handler
+from ._settings import Settings
+
+
+class Parts:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.handlers: dict[str, Handler] = {}
+        self.transport = transport = Transport(
+            key=settings.key or load_key(settings.key_file),
+            gateway_url=settings.gateway_url,
+            message_url=settings.message_url,
+            session=settings.session,
+        )
+        self.lease = leases = lease.Client(
+            transport,
+            instance_id=settings.instance_id,
+            state_dir=settings.state_dir,
+            capabilities=settings.capabilities,
+            handler_identity=settings.handler_identity,
+            save_identity=settings.journal == "disk",
+            connection_status=(lambda: self.realtime.state) if settings.realtime else None,
+            fenced_retry=settings.fenced_retry,
+            contract_revision=settings.contract_revision,
+            manifest_digest=settings.manifest_digest,
+        )
+        self.delivery = delivery.Client(transport, leases)
+        self.chat = chat.Client(transport, leases, delivery_key=settings.delivery_key)
+        self.gateway = gateway.Client(transport, leases)
+        self.realtime: realtime.Client = realtime.Client(transport, leases)
+        self.terminal = terminal.Client(transport, leases)
+        self.canvas = canvas.Client(transport, leases)
+        self.sockets = core_of(self.realtime), core_of(self.terminal), core_of(self.canvas)
+        self.shell = terminal.Shell(self.terminal, settings.terminal) if settings.terminal else None

@@ -1,0 +1,250 @@
+"""The lease thread, which carries out the steps that `_state` decides.
+
+It publishes the lease as a snapshot, and listeners run on another thread. A lease is judged on
+this machine's steady clock, so Cloud may end one before we know.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from typing import Any, Callable, Counter
+
+from .. import backoff
+from .._net.clock import steady
+from .._threads import Callbacks, Stop, call_each, join, spawn
+from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LeaseLost
+from ..wire._lease import Lease
+from ..wire._time import parse_time
+from ..wire._types import ConnectionState
+from ._identity import FILE_NAME, IdentityStore
+from ._registrar import Registrar
+from ._state import Action, Step, after_heartbeat, after_register
+
+log = logging.getLogger("beeos.lease")
+
+_FREE_ROLLS = 3  # an expired registration and a wrong generation can both come in one start
+
+
+class Keeper:
+    def __init__(
+        self,
+        registrar: Registrar,
+        store: IdentityStore,
+        fenced_retry: backoff.BackoffPolicy | None,
+        starvation_after: float,
+        connection_status: Callable[[], ConnectionState | None] | None,
+    ) -> None:
+        self.registrar, self._store, self._fenced_retry = registrar, store, fenced_retry
+        self._starvation_after, self._connection_status = starvation_after, connection_status
+        self._callbacks = Callbacks("lease")
+        self.change_listeners: list[Callable[..., object]] = []
+        self.starvation_listeners: list[Callable[..., object]] = []
+        self.watchers: list[Callable[[], object]] = []  # our own, told on the lease thread
+        self.acquired = 0
+        self._pid = os.getpid()
+        self._changed = threading.Condition()  # guards all below
+        self._held: tuple[Lease, float] | None = None  # with its expiry on the steady clock
+        self.fatal: BeeOSError | None = None
+        self._started = self._doubted = False
+        self._stop = Stop()  # each start has its own
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with self._changed:
+            if self._pid != os.getpid():
+                self._pid, self._started, self._thread, self._held = os.getpid(), False, None, None
+            if self._started:
+                raise ConfigError("the lease client is already started")
+            self._store.open()
+            self._started, self._stop, self.fatal = True, Stop(), None
+            # A thread that outlasted its stop, in a slow signer, goes on to serve this start.
+            self._thread = self._thread or spawn("lease", self._run)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._started, thread = False, self._thread
+            self._stop.set()
+            self._changed.notify_all()
+        join(thread, 5)
+        self._publish(None)
+        self._callbacks.join(1)
+
+    def valid(self) -> Lease | None:
+        held = self._held
+        return held[0] if held and steady() < held[1] else None
+
+    def current(self) -> Lease:
+        if self._pid != os.getpid():
+            raise LeaseLost("a lease does not survive a fork; start the client in the child")
+        lease = self.valid()
+        if lease is None:
+            raise LeaseLost("there is no lease")
+        return lease
+
+    def wait(self, timeout: float | None) -> Lease:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.valid() or self.fatal or self._stop.is_set(), timeout
+            )
+        if self.fatal:
+            raise self.fatal
+        return self.current()
+
+    def doubt(self) -> None:
+        """Ask for an early heartbeat: a call was refused, or the machine may have slept."""
+        with self._changed:
+            self._doubted = True
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        stop = None
+        while True:
+            with self._changed:
+                if stop is self._stop or not self._started:
+                    self._thread = None
+                    return
+                stop = self._stop
+            self._keep(stop)
+
+    def _keep(self, stop: Stop) -> None:
+        loss = None
+        try:
+            while True:
+                loss = self._hold(stop, self._acquire(stop, loss))
+                log.warning("the lease is lost: %s", loss.cause)
+                self._publish(None)
+        except Cancelled:
+            pass
+        except BeeOSError as error:
+            log.error("%s", error)
+            self.fatal = error
+        finally:
+            self._publish(None)
+
+    def _acquire(self, stop: Stop, step: Step | None) -> Lease:
+        """Register until there is a lease. `step` is what ended the last one."""
+        since, starved, seen = steady(), False, Counter[Action]()
+        delays = backoff.STARTUP.delays()
+        fenced_delays = (self._fenced_retry or backoff.FENCED).delays()
+        while not (step and step.lease):
+            delay = 0.0
+            if step:
+                seen[step.action] += 1
+                self._prepare(step, seen[step.action])
+                if step.action is Action.FENCED:
+                    delay = next(fenced_delays)
+                elif step.action is Action.PENDING and step.wait is not None:
+                    delay = max(step.wait, 0.05)
+                elif step.action is not Action.REGISTER and not (
+                    step.action is Action.ROLL and seen[Action.ROLL] <= _FREE_ROLLS
+                ):
+                    delay = max(next(delays), step.wait or 0)
+            wake, starving = steady() + delay, since + self._starvation_after
+            if not starved and wake >= starving:
+                self._sleep_until(stop, starving)
+                starved = True
+                log.warning("no lease for %.0f s", steady() - since)
+                self._callbacks.post(self.starvation_listeners, steady() - since, False)
+            self._sleep_until(stop, wake)
+            step = self._register(stop)
+        if starved:
+            self._callbacks.post(self.starvation_listeners, steady() - since, True)
+        return step.lease
+
+    def _prepare(self, step: Step, count: int) -> None:
+        """Do what a step asks before the next registration, or raise if there is to be none."""
+        if step.action is Action.ROLL:
+            self._store.roll(step.generation)
+        elif step.action is Action.FENCED:
+            if not self._fenced_retry or count > self._fenced_retry.max_attempts:
+                raise LeaseLost(str(step.cause), code="fenced")
+        elif step.action is Action.RESET:
+            raise ApiError(
+                "Cloud knows this instance under another journal store. Restore "
+                f"{self._store.folder / FILE_NAME}, or have the owner reset the instance "
+                f"({step.cause})",
+                status=409,
+                code="owner_reset_required",
+                request_id=getattr(step.cause, "request_id", None),
+            )
+        elif step.action is Action.FAIL and isinstance(step.cause, Exception):
+            raise step.cause
+
+    def _register(self, stop: Stop) -> Step:
+        registrar, identity = self.registrar, self._store.identity
+        answer = _answer(registrar.register, stop, identity)
+        now, first = registrar.clock.now(), not self.acquired
+        step = after_register(answer, identity, registrar.instance_id, now=now, first=first)
+        if step.action not in (Action.HOLD, Action.RESET, Action.FAIL):
+            quiet = step.action in (Action.ROLL, Action.PENDING)
+            log.log(logging.INFO if quiet else logging.WARNING, "not registered: %s", step.cause)
+        return step
+
+    def _hold(self, stop: Stop, lease: Lease) -> Step:
+        """Heartbeat until the lease is lost, and give the step that lost it."""
+        self.acquired += 1
+        log.info("holding a lease on %s, epoch %s", lease.instance_id, lease.runtime_epoch)
+        while True:
+            lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()
+            expiry = steady() + lifetime
+            self._publish((lease, expiry))
+            delay = min(lease.heartbeat_interval_ms / 1000, lifetime / 2)
+            self._sleep_until(stop, steady() + delay, earliest=steady() + min(0.25, delay / 4))
+            step = self._renew(stop, lease, expiry)
+            if step.lease is None:
+                return step
+            lease = step.lease
+
+    def _renew(self, stop: Stop, lease: Lease, expiry: float) -> Step:
+        delays = backoff.RECONNECT.delays()
+        while (left := expiry - steady()) > 0:
+            # Half of what is left, so that a silent server leaves time for another try.
+            timeout = min(10, max(left / 2, min(left, 0.5)))
+            answer = _answer(
+                self.registrar.heartbeat, stop, lease, self._connection_status, timeout
+            )
+            step = after_heartbeat(answer, lease)
+            if step.action is not Action.RETRY:
+                return step
+            left = max(0.0, expiry - steady())
+            log.warning("a heartbeat failed with %.1f s of lease left: %s", left, step.cause)
+            # Retry-After is honoured as far as the lease allows.
+            pause = max(min(next(delays), left / 3), min(step.wait or 0, left * 0.75), 0.05)
+            self._sleep_until(stop, min(steady() + pause, expiry))
+        return Step(Action.REGISTER, "it expired before a heartbeat got through")
+
+    def _sleep_until(self, stop: Stop, moment: float, earliest: float | None = None) -> None:
+        """A doubt brings the moment forward to `earliest`."""
+        with self._changed:
+            while True:
+                _check(stop)
+                if self._doubted and earliest is not None:
+                    self._doubted, moment = False, min(moment, earliest)
+                if steady() >= moment:
+                    return
+                self._changed.wait(moment - steady())
+
+    def _publish(self, held: tuple[Lease, float] | None) -> None:
+        with self._changed:
+            before, self._held = self._held, held
+            self._changed.notify_all()
+        call_each(list(self.watchers))
+        if bool(before) != bool(held):
+            self._callbacks.post(self.change_listeners, held and held[0])
+
+
+def _answer(call: Callable[..., Any], stop: Stop, *args: Any) -> Any:
+    """Cloud's JSON, or the exception in its place."""
+    try:
+        answer = call(stop, *args)
+    except Exception as error:  # a signer may raise anything
+        answer = error
+    _check(stop)
+    return answer
+
+
+def _check(stop: Stop) -> None:
+    if stop.is_set():
+        raise Cancelled("the lease client is stopping")
