@@ -14,7 +14,7 @@ from ._process import child_environment, end_session, split_command
 from .errors import BeeOSError, StateError
 from .harness import Harness
 from .harness import _settings as settings
-from .journal._folder import claim
+from .journal._folder import LOCK_NAME, claim
 from .lease._identity import load as load_identity
 from .wire._json import utf8
 from .wire._routes import ROUTES, is_loopback
@@ -46,7 +46,7 @@ def fatal_error(harness: Harness) -> BeeOSError | None:
 
 def is_in_use(folder: Path) -> bool:
     try:
-        if (folder / "lock").exists():
+        if (folder / LOCK_NAME).exists():
             claim(folder).close()
     except StateError as error:
         if error.code != "in_use":

@@ -49,6 +49,7 @@ class Scheduler:
         self._wake_at = math.inf
         self._closed = False
         self.stuck: set[Turn] = set()
+        self.waiting = 0  # turns that are behind another in their lane
 
     def start(self) -> None:
         """Needed only for timers and the grace."""
@@ -65,6 +66,7 @@ class Scheduler:
     def enter(self, lane: Hashable, name: str) -> Turn:
         turn = Turn(lane, name)
         with self._changed:
+            self.waiting += lane in self._lanes
             self._lanes.setdefault(lane, deque()).append(turn)
         return turn
 
@@ -112,6 +114,7 @@ class Scheduler:
         lane = self._lanes[turn.lane]
         lane.remove(turn)
         if lane:
+            self.waiting -= 1
             self._offer(lane[0])
         else:
             del self._lanes[turn.lane]

@@ -11,14 +11,17 @@ from support import SOURCES
 
 def chaos(*args):
     env = {**os.environ, "PYTHONPATH": SOURCES}
-    command = [sys.executable, "-m", "chaos", "--operations", "900", "--every", "50", *args]
+    command = [sys.executable, "-m", "chaos", "--operations", "900", "--every", "50"]
+    command += ["--outage", "1", *args]
     return subprocess.run(command, env=env, capture_output=True, encoding="utf-8", timeout=900)
 
 
 def test_the_guarantees_hold():
     done = chaos()
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(fault in done.stdout for fault in ("kill -9", "fence", "expiry", "duplicate"))
+    assert all(
+        fault in done.stdout for fault in ("kill -9", "fence", "expiry", "duplicate", "outage")
+    )
 
 
 @pytest.mark.parametrize(("without", "broken"), [("journal", "'one start'"), ("fence", "'fence'")])

@@ -1,7 +1,9 @@
 """The local cloud is only a witness if it refuses what the contract refuses."""
 
+import functools
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
@@ -9,6 +11,7 @@ import requests
 from beeos import delivery, gateway, load_key
 from beeos.errors import ApiError
 from beeos.wire._signing import signed_headers
+from beeos_localcloud import _grants
 from support import KEY, PATIENCE
 
 FILES = "/api/v1/agent/files"
@@ -51,3 +54,11 @@ def test_services_fields_grants_and_leases_are_checked(cloud, transport, leases)
     cloud.fence_lease(60)
     with pytest.raises(ApiError, match="invalid_lease"):
         raw.lease_request("GET", f"/api/v1/runtime/operations/{call.id}/history", retry=False)
+
+
+def test_first_callers_that_race_get_one_grant_key(monkeypatch):
+    fresh = functools.lru_cache(_grants._generate_once.__wrapped__)
+    monkeypatch.setattr(_grants, "_generate_once", fresh)
+    with ThreadPoolExecutor(8) as pool:
+        keys = list(pool.map(lambda _: _grants._private_key(), range(8)))
+    assert fresh.cache_info().misses == 1 and all(key is keys[0] for key in keys)

@@ -354,3 +354,33 @@ def test_a_system_that_refuses_threads_only_slows_the_work(cloud, monkeypatch):
     late = cloud.prompt("late", deadline=1)
     others = [cloud.prompt(name, conversation_id=name) for name in "ab"]
     assert [each.wait().text for each in others] == ["a", "b"] and late.wait().outcome == "expired"
+
+
+def test_giving_up_still_ends_the_reply_without_what_cannot_pass(cloud, impatient):
+    cloud.proxy_page(PATCH, 403, times=1000, when=lambda request: b"blocked" in request.body)
+    cloud.serve(lambda prompt: "blocked", renew_interval=0.1)
+    prompt = cloud.prompt("hi").wait()
+    assert (prompt.outcome, prompt.reply["state"], prompt.text) == ("failed", "failed", "")
+
+
+@pytest.mark.parametrize(
+    "fault", [{"status": 403}, {"status": 410, "code": "conversation_closed"}, {"status": 500}]
+)
+def test_a_reply_that_cannot_be_ended_is_logged_and_kept(cloud, impatient, caplog, fault):
+    cloud.inject(PATCH, times=1000, **fault)
+    cloud.serve(lambda prompt: "text", renew_interval=0.1)
+    prompt = cloud.prompt("hi").wait()
+    (kept,) = journal.unsettled(cloud.state_dir)
+    assert kept.operation_id == prompt.id and "is left open" in kept.note
+    assert any(
+        r.levelno == logging.ERROR and "is left open" in r.getMessage() for r in caplog.records
+    )
+
+
+def test_a_prompt_that_names_no_operation_still_has_its_reply_ended(cloud):
+    prompt = cloud.prompt("hi")
+    prompt._ledger.make_grant = lambda: None
+    del prompt.record["operationId"]
+    cloud.serve(print)
+    cloud.wait_until(lambda: prompt.acknowledged)
+    assert prompt.reply["state"] == "failed"

@@ -87,6 +87,7 @@ def test_the_step_after_a_registration(answer, first, action, wait, generation):
         (refusal(403), "REGISTER"),
         (refusal(429, transient=True), "RETRY"),
         (refusal(302), "RETRY"),
+        (ApiError("a proxy", status=403), "RETRY"),
         (NetworkError("", transient=True), "RETRY"),
     ],
 )

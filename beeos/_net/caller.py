@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import threading
 import uuid
 from functools import partial
 from typing import Any, Callable, Mapping, TypeVar
@@ -10,6 +12,7 @@ from urllib.parse import urlencode
 from .. import backoff
 from .._face import Face, core_of
 from ..errors import BeeOSError, ConfigError, NetworkError
+from ..wire._assumed import is_clouds_answer, is_clouds_refusal, is_page
 from ..wire._json import encode
 from ..wire._lease import Lease
 from ..wire._redact import secrets_in
@@ -21,7 +24,20 @@ from .response import Response, api_error
 from .scope import LeaseSource, Scope, check_fence
 from .transport import Transport
 
+log = logging.getLogger("beeos.http")
+
 _T = TypeVar("_T")
+
+
+class ForeignAnswer(NetworkError):
+    """What answered was not recognisably Cloud, so the request may or may not have reached it."""
+
+    def __init__(
+        self, label: str, answered: int, body: str = "", retry_after: float | None = None
+    ) -> None:
+        message = f"{label}: {answered} from something other than Cloud, such as a proxy"
+        super().__init__(message, code="not_cloud", transient=True, retry_after=retry_after)
+        self.answered, self.is_page = answered, is_page(body)
 
 
 class Caller:
@@ -34,14 +50,24 @@ class Caller:
         check_fence(self.http, leased=True)
         return self.scope.current()
 
-    def persist(self, step: Callable[[], _T]) -> _T:
+    def persist(
+        self,
+        step: Callable[[], _T],
+        policy: backoff.BackoffPolicy | None = None,
+        stop: threading.Event | None = None,
+    ) -> _T:
         """Repeat a step that checks for itself whether an earlier try took effect."""
         return backoff.retry(
             step,
-            self.scope.retry or self.http.retry,
+            policy or self.scope.retry or self.http.retry,
             retryable=lambda e: isinstance(e, BeeOSError) and (e.transient or e.status == 401),
-            stop=self.scope.stop or self.http.closing,
+            on_retry=self._log_outage if self.scope.wary else None,
+            stop=stop or self.scope.stop or self.http.closing,
         )
+
+    def _log_outage(self, attempt: int, seconds: float, error: Exception) -> None:
+        if attempt == 8 or (attempt == 1 and seconds > 5):  # once, when it is more than a hiccup
+            log.warning("still trying, next in %.0f s: %s", seconds, error)
 
     def call(self, operation: str, *ids: str, **options: Any) -> Any:
         return self.request(ROUTES[operation], *ids, **options).json()
@@ -96,11 +122,16 @@ class Caller:
             )
             clock.learn(response.headers.get("Date"), steady() - began)
             if 200 <= response.status < 300:
+                if self.scope.wary and not is_clouds_answer(response.status, response.read()):
+                    raise ForeignAnswer(label, response.status)
                 return response
             mistimed = route.auth == "signed" and clock.offset != offset
             if mistimed and may_sign_again and response.status in (400, 401, 403):
                 return attempt(False)
-            raise api_error(label, response, secrets_in(sent), clock.now())
+            error = api_error(label, response, secrets_in(sent), clock.now())
+            if self.scope.wary and not (error.transient or is_clouds_refusal(error)):
+                raise ForeignAnswer(label, response.status, error.body, error.retry_after)
+            raise error
 
         def retryable(error: Exception) -> bool:
             if not isinstance(error, BeeOSError):

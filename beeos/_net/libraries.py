@@ -191,6 +191,11 @@ class _Response(http.client.HTTPResponse):
         reader: Any = TimedReader(sock, _exchange.get())
         super().__init__(reader, *args, **kwargs)
 
+    def _read_status(self) -> tuple[str, int, str]:
+        """http.client skips a 100, but would take a 103 Early Hints for the answer."""
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, 100 if 102 <= status < 200 else status, reason
+
 
 class _Connection(HTTPConnection):
     response_class = _Response

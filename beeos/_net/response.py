@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import zlib
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 from .._face import Face
-from ..errors import ApiError, BeeOSError, LimitError
+from ..errors import ApiError, BeeOSError, LimitError, NetworkError
 from ..wire._answers import error_fields
 from ..wire._json import decode, encode
 from ..wire._redact import redact, scrub
@@ -37,7 +39,7 @@ class Response(Face["Answer"]):
             for chunk in self:
                 body += chunk
                 self._check_size(len(body))
-            self._body = bytes(body)
+            self._body = self._unzipped(bytes(body))
         return self._body
 
     def json(self) -> Any:
@@ -57,6 +59,18 @@ class Response(Face["Answer"]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _unzipped(self, body: bytes) -> bytes:
+        """Some proxies compress although we never ask for it."""
+        if not (body and self.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate")):
+            return body
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either header
+        with contextlib.suppress(zlib.error):
+            body = inflater.decompress(body, MAX_ANSWER + 1)
+            self._check_size(len(body))
+        if not inflater.eof:
+            raise NetworkError(f"{self._label}: the compressed answer is broken", transient=True)
+        return body
 
     def _check_size(self, size: int) -> None:
         if size > MAX_ANSWER:

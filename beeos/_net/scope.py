@@ -23,11 +23,15 @@ class LeaseSource(Protocol):
 
 
 class Scope(NamedTuple):
-    """A client takes one in place of a lease source. What is None is the transport's own."""
+    """A client takes one in place of a lease source. What is None is the transport's own.
+
+    In a `wary` scope only Cloud's word is final: any other answer is a network fault.
+    """
 
     leases: LeaseSource | None = None
     stop: Stop | None = None
     retry: BackoffPolicy | None = None
+    wary: bool = False
 
     def current(self) -> Lease:
         if self.leases is None:
@@ -62,6 +66,11 @@ def fenced(owner: object, delivery: LeaseSource, operation: LeaseSource) -> Iter
         yield
     finally:
         _handling.reset(token)
+
+
+def in_handler(owner: object) -> bool:
+    handling = _handling.get()
+    return handling is not None and handling[0] is owner
 
 
 def check_fence(owner: object, *, leased: bool) -> None:

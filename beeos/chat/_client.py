@@ -8,7 +8,7 @@ from typing_extensions import Literal, get_args
 
 from .._face import core_of
 from .._net.caller import HttpClient, idempotency
-from .._net.scope import PERSISTENT, LeaseSource, Pinned, Scope
+from .._net.scope import PERSISTENT, LeaseSource, Pinned, Scope, in_handler
 from .._net.transport import Transport
 from ..errors import ConfigError, ProtocolError
 from ..wire import _answers
@@ -69,13 +69,14 @@ class Client(HttpClient):
         pinned = self._pinned()
         row = _create(pinned, "runtimeConversationMessageCreate", conversation_id, body, id)
         if row.get("idempotent"):
-            row = read_row(core_of(pinned), conversation_id, row["id"])
+            return self.reply(conversation_id, row["id"])
         return Reply(pinned, conversation_id, row["id"], row)
 
     def reply(self, conversation_id: str, message_id: str) -> Reply:
         """Continue a message that is already open, after the text and parts that it holds."""
         pinned = self._pinned()
-        row = read_row(core_of(pinned), conversation_id, message_id)
+        caller = core_of(pinned)
+        row = caller.persist(lambda: read_row(caller, conversation_id, message_id))
         return Reply(pinned, conversation_id, message_id, row)
 
     def get(self, conversation_id: str, message_id: str) -> Message:
@@ -200,8 +201,8 @@ class Client(HttpClient):
     def _pinned(self) -> Client:
         """A client for one reply, which stops with the lease that it began under."""
         scope = self._core.scope
-        pinned = Pinned(scope, self._core.lease())
-        return Client(self._transport, Scope(pinned, scope.stop, PERSISTENT))
+        pinned, wary = Pinned(scope, self._core.lease()), scope.wary or in_handler(self._core.http)
+        return Client(self._transport, Scope(pinned, scope.stop, PERSISTENT, wary))
 
     def _page(
         self, operation: str, conversation_id: str, cursor: str | None, limit: int | None

@@ -59,7 +59,7 @@ class Consumer:
             transport,
             leases,
             self._receive,
-            capacity=workers + read_count,
+            capacity=lambda: workers + read_count,
             read_count=read_count,
             block=block,
             idle_delay=idle_delay,

@@ -55,7 +55,10 @@ class Ticket:
 
 
 class Intake:
-    """`receive` runs on the reader and must not block. One intake is started once."""
+    """`receive` runs on the reader and must not block. `capacity()` deliveries are held at most.
+
+    One intake is started once.
+    """
 
     def __init__(
         self,
@@ -63,19 +66,20 @@ class Intake:
         leases: lease.Client,
         receive: Callable[[Ticket], object],
         *,
-        capacity: int,
+        capacity: Callable[[], int],
         read_count: int = 32,
         block: float = 5.0,
         idle_delay: float = 0.5,
         renew_interval: float = 20.0,
+        wary: bool = False,
         on_error: Callable[[Exception], object] = lambda error: None,
     ) -> None:
-        if min(capacity, read_count) < 1 or renew_interval <= 0 or min(block, idle_delay) < 0:
+        if min(capacity(), read_count) < 1 or renew_interval <= 0 or min(block, idle_delay) < 0:
             raise ConfigError("counts and the renew interval must be positive, times not negative")
         self._transport, self._leases, self._receive = transport, core_of(leases), receive
         self._capacity, self._read_count, self._block = capacity, read_count, block
         self._idle_delay, self._renew_interval = idle_delay, renew_interval
-        self._on_error = on_error
+        self._wary, self._on_error = wary, on_error
         self._paused, self._closed = Stop(), Stop()
         self._last_logged: dict[str, tuple[str, float]] = {}
         lock = threading.Lock()  # guards all below
@@ -114,7 +118,7 @@ class Intake:
         self._lose(lambda ticket: True)
 
     def _room(self) -> int:
-        return 0 if len(self._unacked) >= _MAX_UNACKED else self._capacity - len(self._working)
+        return 0 if len(self._unacked) >= _MAX_UNACKED else self._capacity() - len(self._working)
 
     def _read(self) -> None:
         delays, backlog = _RETRY.delays(), False
@@ -141,7 +145,7 @@ class Intake:
             self._leases.doubt()
         with self._for_reader:
             if backlog:  # one read for many deliveries costs less than one for each
-                self._wanted = min(self._read_count, self._capacity // 2)
+                self._wanted = min(self._read_count, self._capacity() // 2)
                 self._for_reader.wait_for(self._can_read, _GATHER)
             self._wanted = 1
             self._for_reader.wait_for(self._can_read)
@@ -236,7 +240,7 @@ class Intake:
         self._forget(tickets)
 
     def _client(self, held: lease.Lease, stop: Stop) -> Client:
-        return Client(self._transport, Scope(Pinned(self._leases, held), stop, ONCE))
+        return Client(self._transport, Scope(Pinned(self._leases, held), stop, ONCE, self._wary))
 
     def _forget(self, tickets: list[Ticket]) -> None:
         with self._for_reader:

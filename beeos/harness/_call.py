@@ -45,9 +45,9 @@ class Call:
     def progress(
         self, phase: str, current: float | None = None, total: float | None = None
     ) -> None:
-        """Tell Cloud how far the work is. If Cloud does not take it, that is only logged."""
+        """Tell Cloud how far the work is, without waiting. A refusal is only logged."""
         self._scope.current()
-        self._report.note(_assumed.PROGRESS, _assumed.progress(phase, current, total))
+        self._report.progress(_assumed.progress(phase, current, total))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.method} {self.operation_id}>"

@@ -7,10 +7,12 @@ from collections import OrderedDict, deque
 from functools import partial
 from typing import Callable, Mapping
 
+from .. import chat
 from .._face import core_of
+from .._net.scope import PERSISTENT, Scope
 from .._threads import call_each
 from ..delivery._intake import Ticket
-from ..errors import GrantError, OperationError, ProtocolError, StateError
+from ..errors import BeeOSError, GrantError, OperationError, ProtocolError, StateError
 from ..grants import Verifier
 from ..wire import _assumed
 from ..wire._assumed import Invocation
@@ -163,9 +165,21 @@ class Dispatcher:
 
     def _set_aside(self, ticket: Ticket, error: ProtocolError) -> None:
         log.error("delivery %r cannot be answered; the journal keeps it: %s", ticket.id, error)
-        note = f"{error}: {redact(ticket.delivery['message'])!r}"
+        message = ticket.delivery["message"]
+        note = f"{error}: {redact(message)!r}"
         self._services.journal.set_aside(f"delivery:{ticket.id}", "", "abandoned", note)
         self._roster.count("abandoned")
+        if ids := _assumed.reply_named_by(message):
+            self._services.background.submit(partial(self._fail_reply, ticket, ids))
+        else:
+            ticket.ack()
+
+    def _fail_reply(self, ticket: Ticket, ids: tuple[str, str]) -> None:
+        scope = Scope(ticket, ticket.lost, PERSISTENT, wary=True)
+        try:
+            chat.Reply(chat.Client(self._services.transport, scope), *ids, None).fail()
+        except BeeOSError as error:
+            log.error("reply %r is left open: %s", ids[1], error)
         ticket.ack()
 
 

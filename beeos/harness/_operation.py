@@ -91,7 +91,7 @@ class Operation:
         try:
             response, recovering = self._start(handler)
         except Exception as error:
-            if self._may_come_back(error):
+            if self.phase is Phase.ABORTING or self._may_come_back(error):
                 self.release(Event.POSTPONE)
                 return
             message = "the operation could not be started"
@@ -112,7 +112,8 @@ class Operation:
         """No response if the handler may run. Else the response, and whether this is recovery."""
         self.ticket.current()
         try:
-            response = self._report.check_earlier_work(handler.idempotent) or self._report.open()
+            response = self._report.check_earlier_work(handler.idempotent)
+            response = response or self._report.open(self._cancelled)
         except OperationError as error:
             response = _assumed.failure(self.id, str(error.code), str(error))
         if response or self.phase is not Phase.STARTING:
@@ -176,8 +177,8 @@ class Operation:
         else:
             outcome = standing["response"]["outcome"]
             if refusal:
-                self._log.error("Cloud refused the end; the journal keeps it: %s", refusal)
-                self._record(journal.set_aside, method, "refused", str(refusal))
+                self._log.error("%s; the journal keeps it", refusal)
+                self._record(journal.set_aside, method, "refused", refusal)
             else:
                 self._log.debug("%s ended as %s", method, outcome)
                 self._record(journal.settle)

@@ -1,18 +1,22 @@
 """What Cloud is told about one operation, and in which order.
 
-Every call is bound to the delivery's ticket, so all of them stop with its lease.
+Every call is bound to the delivery's ticket, so all of them stop with its lease. Until then they
+are tried again, for as long as the operation's deadline allows.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
-from typing import Any, Iterator
+import threading
+from functools import partial
+from typing import Any, Callable, Iterator, TypeVar
 
 from .. import chat, delivery
 from .._face import core_of
-from .._net.caller import may_pass
-from .._net.scope import PERSISTENT, Scope
+from .._net.caller import ForeignAnswer, may_pass
+from .._net.scope import ONCE, PERSISTENT, Scope
 from ..chat._stream import Stream, read_row
 from ..delivery._intake import Ticket
 from ..errors import ApiError, BeeOSError, Cancelled, LeaseLost, NetworkError, OperationError
@@ -21,8 +25,14 @@ from ..wire import _assumed
 from ..wire._answers import is_finished
 from ..wire._assumed import Invocation
 from ..wire._methods import CLEAR
-from ..wire._types import BoundaryAction, JsonObject, Run
+from ..wire._types import BoundaryAction, JsonObject, OperationHistory, Run
+from ._progress import Progress
 from ._services import Services, operation_log
+
+_T = TypeVar("_T")
+
+_LEAST_PATIENCE, _MOST_PATIENCE = 30.0, 600.0  # seconds for one step, before the delivery goes back
+_TRIES_OF_A_MISSING_ROUTE = 3
 
 
 class Report:
@@ -37,26 +47,35 @@ class Report:
         waited_in_line: bool,
     ) -> None:
         self.services, self.invocation, self._id = services, invocation, invocation.operation_id
-        scope = Scope(ticket, ticket.lost, PERSISTENT)
-        self._delivery = delivery.Client(services.transport, scope)
-        self._chat = chat.Client(services.transport, scope)
+        self._ticket, self._http = ticket, core_of(services.transport)
+        self._once = Scope(ticket, ticket.lost, ONCE, wary=True)
+        self._delivery = delivery.Client(services.transport, self._once)
+        self._chat = chat.Client(services.transport, self._once)
+        left = (
+            invocation.deadline - self._http.clock.now() if invocation.deadline else _MOST_PATIENCE
+        )
+        patience = min(max(left, _LEAST_PATIENCE), _MOST_PATIENCE)
+        self.retry = dataclasses.replace(PERSISTENT, budget_ms=int(patience * 1000))
         self._seen_before = entry is not None or ticket.delivery["redelivered"]
         # An earlier try may have registered the run, and ended before it could note that.
         self._maybe_registered = self._seen_before and not (invocation.fault or waited_in_line)
         self._run_is_ours = False  # registered under this lease, not found in the journal
         self._boundary_token: str | None = None
         self._boundary_open = False
+        self._progress: Progress | None = None
         self.grant = ticket.delivery.get("executionGrant")
         self.run: Run | None = entry and entry.run
         self.streams: list[Stream] = []  # those that the handler opened itself
         self._reply_ids = str(invocation.conversation_id), str(invocation.reply_id)
-        self.reply = chat.Reply(self._chat, *self._reply_ids, None) if invocation.reply_id else None
+        self.reply = self._reply(self._reply_ids, None) if invocation.reply_id else None
+
+    # Before the handler
 
     def check_earlier_work(self, idempotent: bool) -> JsonObject | None:
         """A response, if Cloud shows that an earlier process ran this and it must not run again."""
         if not self._seen_before:
             return None
-        history = self._delivery.history(self._id)
+        history = self._persist(self._history)
         if history["status"] == "expired":
             raise OperationError("COMMAND_EXPIRED", "Cloud no longer keeps this operation")
         if is_finished(history.get("snapshot")):
@@ -70,13 +89,13 @@ class Report:
                 return _assumed.unknown(self._id)
         return None
 
-    def open(self) -> JsonObject | None:
+    def open(self, cancelled: threading.Event) -> JsonObject | None:
         """Announce the work. Gives a response if the operation turns out to be over."""
         if self.reply:
-            self._start_run()
+            self._start_run(cancelled)
             if self.run:
                 core_of(self.reply).belongs_to(self.run)
-        if self.note(_assumed.STARTED, _assumed.started(core_of(self._chat).http.clock.now())):
+        if self._announce():
             self._seen_before = True
             return _assumed.unknown(self._id)
         if self.invocation.method == CLEAR:
@@ -87,17 +106,13 @@ class Report:
             self._clear_steps("prepare", "resetting")
         return None
 
-    def note(self, type: str, payload: JsonObject) -> bool:
-        """Append a bookkeeping message. True if Cloud shows the operation as finished."""
-        with self._optional(type, even_transient=True):
-            try:
-                receipt = self._delivery.append(self._id, type, payload, grant=self.grant)
-                return receipt["outcome"] == "reconciled"
-            except ApiError as error:
-                if error.status in (409, 410) and self._finished():
-                    return True
-                raise
-        return False
+    # During it
+
+    def progress(self, payload: JsonObject) -> None:
+        self._progress = self._progress or Progress(self._http.senders, self._send_progress)
+        self._progress.add(payload)
+
+    # After it
 
     def verdict(self, response: JsonObject) -> JsonObject:
         """All that is needed to report this outcome, from this process or the next."""
@@ -112,21 +127,21 @@ class Report:
         core_of(self.reply).seal(_assumed.ending_for(response))
         return {"response": response, "reply": core_of(self.reply).snapshot()}
 
-    def close(self, verdict: JsonObject, *, recovering: bool, last_try: bool) -> ApiError | None:
-        """End the reply, the run and the operation. Gives Cloud's refusal of the response."""
-        succeeded = verdict["response"]["outcome"] == "succeeded"
-        for stream in () if succeeded else list(self.streams):
-            with self._optional("ending a stream", even_transient=True):
-                stream.seal(_assumed.ending_for(verdict["response"]))
-                if not stream.ended:  # the handler's own client refuses to work by now
-                    self._take_over(stream.ids, stream.snapshot()).deliver()
+    def close(self, verdict: JsonObject, *, recovering: bool, last_try: bool) -> str | None:
+        """End the reply, the run and the operation. Says what Cloud would not take, if anything."""
+        refused = []
+        for stream in list(self.streams) if verdict["response"]["outcome"] != "succeeded" else ():
+            stream.seal(_assumed.ending_for(verdict["response"]))
+            if not stream.ended:  # the handler's own client refuses to work by now
+                refused.append(
+                    self._end(self._take_over(stream.ids, stream.snapshot(), True), True)
+                )
         if self.reply:
             stream = core_of(self.reply)
-            with self._optional("ending the reply", even_transient=last_try):
-                if recovering:
-                    stream = self._take_over(stream.ids, verdict["reply"])
-                stream.deliver()
-            if succeeded and stream.ending == _assumed.FAILED:  # Cloud refused its content
+            if recovering:
+                stream = self._take_over(stream.ids, verdict["reply"], last_try)
+            refused.append(self._end(stream, last_try))
+            if verdict["response"]["outcome"] == "succeeded" and stream.ending == _assumed.FAILED:
                 verdict["response"] = _assumed.prompt_response(self._id, _assumed.FAILED)
             with self._optional("runs/finish", even_transient=last_try):
                 self._finish_run(stream.ending or _assumed.FAILED)
@@ -137,36 +152,46 @@ class Report:
                     self._boundary("abort")
                 elif self._boundary_open or left_open:
                     self._boundary("reconcile")
-        try:
-            self._respond(verdict["response"])
-        except ApiError as error:
-            if error.status == 413:
-                message = "the result is larger than Cloud accepts"
-                operation_log(self._id).error("%s (%s)", message, error)
-                self._respond(_assumed.failure(self._id, "RUNTIME_EXECUTION_FAILED", message))
-            elif error.status in _assumed.RESPONSE_REFUSED:
-                return error
-            else:
-                raise
-        return None
+        if self._progress:
+            self._progress.flush()
+        refused.append(self._respond(verdict["response"]))
+        return "; ".join(filter(None, refused)) or None
 
-    def _read_reply(self, ids: tuple[str, str]) -> chat.Reply:
+    # The reply
+
+    def _reply(self, ids: tuple[str, str], row: Any) -> chat.Reply:
+        scope = Scope(self._ticket, self._ticket.lost, self.retry, wary=True)
+        return chat.Reply(chat.Client(self.services.transport, scope), *ids, row)
+
+    def _read_reply(self, ids: tuple[str, str], last_try: bool = False) -> chat.Reply:
         row = None
-        with self._optional("reading the reply"):
-            row = read_row(core_of(self._chat), *ids)
-        return chat.Reply(self._chat, *ids, row)
+        with self._optional("reading the reply", even_transient=last_try):
+            row = self._persist(partial(read_row, core_of(self._chat), *ids))
+        return self._reply(ids, row)
 
-    def _take_over(self, ids: tuple[str, str], snapshot: JsonObject) -> Stream:
-        stream = core_of(self._read_reply(ids))
+    def _take_over(self, ids: tuple[str, str], snapshot: JsonObject, last_try: bool) -> Stream:
+        stream = core_of(self._read_reply(ids, last_try))
         stream.restore(snapshot)
         return stream
 
-    def _start_run(self) -> None:
+    def _end(self, stream: Stream, last_try: bool) -> str | None:
+        try:
+            stream.deliver(last_try=last_try)
+        except BeeOSError as error:
+            if not stream.ended:
+                raise
+            operation_log(self._id).warning("Cloud refused the reply's content: %s", error)
+        cause = stream.left_open
+        return f"reply {stream.ids[1]} is left open ({cause})" if cause else None
+
+    # The run
+
+    def _start_run(self, stop: threading.Event | None = None) -> None:
         self._maybe_registered = True
+        start = partial(self._chat.start_run, _assumed.run_of(self.invocation))
         with self._optional("runs/start"):
             try:
-                self.run = self._chat.start_run(_assumed.run_of(self.invocation))
-                self._run_is_ours = True
+                self.run, self._run_is_ours = self._bookkeep("runs/start", start, stop), True
             except ApiError as error:
                 self._maybe_registered = may_pass(error)
                 if error.status not in _assumed.RUN_FORBIDDEN:
@@ -182,21 +207,91 @@ class Report:
                 self._start_run()
         if self.run:
             state: Any = _assumed.run_state(ending)
-            self._chat.finish_run(self.run, state, source=source)
+            finish = partial(self._chat.finish_run, self.run, state, source=source)
+            self._bookkeep("runs/finish", finish, None)
 
-    def _respond(self, response: JsonObject) -> None:
+    def _bookkeep(self, step: str, call: Callable[[], _T], stop: threading.Event | None) -> _T:
+        """Persist in a call that Cloud may lack, in which case something else answers for it.
+
+        That is told from a proxy's bad moment by its going on while Cloud answers other calls.
+        """
+        misses = 0
+
+        def attempt() -> _T:
+            nonlocal misses
+            try:
+                return call()
+            except ForeignAnswer as error:
+                status = error.answered
+                if not (status < 300 or status in _assumed.NO_SUCH_ROUTE):
+                    raise
+            if (step, status) not in self.services.failed_steps:
+                counted, misses = misses + 1, 0
+                read_row(core_of(self._chat), *self._reply_ids)
+                misses = counted
+                if misses < _TRIES_OF_A_MISSING_ROUTE:
+                    raise ForeignAnswer(step, status)
+            raise ApiError(f"{step}: {status}, and not in Cloud's words", status=status)
+
+        return self._persist(attempt, stop)
+
+    # The operation's own messages
+
+    def _announce(self) -> bool:
+        """Append `started`. True if Cloud shows the operation as finished."""
+        payload = _assumed.started(self._http.clock.now())
+        with self._optional(_assumed.STARTED, even_transient=True):
+            try:
+                return self._append(_assumed.STARTED, payload) == "reconciled"
+            except ApiError as error:
+                if error.status in (409, 410) and self._persist(self._finished):
+                    return True
+                raise
+        return False
+
+    def _send_progress(self, payload: JsonObject) -> bool:
+        with contextlib.suppress(BeeOSError), self._optional(
+            _assumed.PROGRESS, even_transient=True
+        ):
+            return self._append(_assumed.PROGRESS, payload) != "outcome_unknown"
+        return False
+
+    def _respond(self, response: JsonObject, *, whole: bool = True) -> str | None:
         def attempt() -> None:
             if self._seen_before and self._finished():
                 return
             self._seen_before = True
-            receipt = self._delivery.append(self._id, _assumed.RESPONSE, response, grant=self.grant)
-            if receipt["outcome"] == "outcome_unknown":
+            if self._append(_assumed.RESPONSE, response) == "outcome_unknown":
                 raise NetworkError("the final response was not confirmed", transient=True)
 
-        core_of(self._delivery).persist(attempt)
+        try:
+            self._persist(attempt)
+        except ApiError as error:
+            if error.status == 413 and whole:
+                message = "the result is larger than Cloud accepts"
+                operation_log(self._id).error("%s (%s)", message, error)
+                failure = _assumed.failure(self._id, "RUNTIME_EXECUTION_FAILED", message)
+                return self._respond(failure, whole=False)
+            if error.status not in _assumed.RESPONSE_REFUSED:
+                raise
+            return f"the final response is refused ({error})"
+        return None
+
+    def _append(self, type: str, payload: JsonObject) -> str:
+        return self._delivery.append(self._id, type, payload, grant=self.grant)["outcome"]
+
+    def _history(self) -> OperationHistory:
+        try:
+            return self._delivery.history(self._id)
+        except ForeignAnswer as error:
+            if error.answered == 404 and not error.is_page:  # the contract gives this no body
+                return {"status": "not_found"}
+            raise
 
     def _finished(self) -> bool:
-        return is_finished(self._delivery.history(self._id).get("snapshot"))
+        return is_finished(self._history().get("snapshot"))
+
+    # A clear's history boundary
 
     def _clear_steps(self, *actions: BoundaryAction) -> None:
         for action in actions:
@@ -214,7 +309,12 @@ class Report:
 
     def _boundary(self, action: BoundaryAction) -> JsonObject:
         body = _assumed.boundary_body(self.invocation, self._boundary_token)
-        return self._chat.history_boundary(str(self.invocation.conversation_id), action, body)
+        return self._persist(partial(self._chat.history_boundary, self._reply_ids[0], action, body))
+
+    # What the steps share
+
+    def _persist(self, step: Callable[[], _T], stop: threading.Event | None = None) -> _T:
+        return core_of(self._chat).persist(step, self.retry, stop)
 
     @contextlib.contextmanager
     def _optional(self, step: str, *, even_transient: bool = False) -> Iterator[None]:

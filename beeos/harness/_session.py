@@ -12,7 +12,7 @@ from .._face import core_of
 from .._scheduler import Scheduler
 from .._threads import spawn
 from ..delivery._intake import Intake
-from ..errors import BeeOSError
+from ..errors import BeeOSError, StateError
 from ..journal._store import Journal
 from ..wire._methods import CANCEL, PROMPT
 from ._dispatch import Dispatcher
@@ -20,6 +20,8 @@ from ._parts import Parts
 from ._roster import OUTCOMES, Roster
 from ._services import Services, log
 from ._state import Phase
+
+MAX_WAITING = 1_000  # operations that wait for their conversation, beyond the prefetch
 
 
 class Session:
@@ -30,7 +32,7 @@ class Session:
         self._thread: threading.Thread | None = None
         # A SimpleQueue, because a signal handler may put to it while any lock is held.
         self._stop_requests: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._stopping = False
+        self._stopping = self._mending_failed = False
         self.fatal: BeeOSError | None = None
 
     @property
@@ -55,7 +57,7 @@ class Session:
 
     def join(self) -> None:
         while self._thread and self._thread.is_alive():
-            self._thread.join(1)  # Python can sleep through a signal that comes as a wait begins
+            self._thread.join(5)  # Python can sleep through a signal that comes as a wait begins
 
     def stats(self) -> dict[str, Any]:
         held, stuck, roster = self._keeper.valid(), len(self._scheduler.stuck), self._roster
@@ -78,7 +80,9 @@ class Session:
     def _go_live(self, shutdown: contextlib.ExitStack) -> None:
         """Intake starts last and stops first. Each part stops before those that it needs."""
         parts, settings = self._parts, self._settings
-        journal = Journal(settings.state_dir if settings.journal == "disk" else None)
+        journal = self._journal = Journal(
+            settings.state_dir if settings.journal == "disk" else None
+        )
         shutdown.callback(journal.close)
         self._serve_health(shutdown)
         self._hold_lease(shutdown)
@@ -97,7 +101,8 @@ class Session:
             parts.transport,
             parts.lease,
             self._dispatcher.receive,
-            capacity=settings.workers + settings.prefetch,
+            capacity=self._capacity,
+            wary=True,
             read_count=max(settings.prefetch, settings.workers),
             renew_interval=settings.renew_interval,
         )
@@ -107,6 +112,10 @@ class Session:
         shutdown.callback(intake.close)
         shutdown.callback(roster.drain, settings.drain_timeout, idempotent)
         shutdown.callback(intake.pause)
+
+    def _capacity(self) -> int:
+        waiting = min(self._scheduler.waiting, MAX_WAITING)
+        return self._settings.workers + self._settings.prefetch + waiting
 
     def _serve_health(self, shutdown: contextlib.ExitStack) -> None:
         if self._settings.health_port is not None:
@@ -144,6 +153,19 @@ class Session:
         if self._keeper.fatal:
             self.fatal = self.fatal or self._keeper.fatal
             self.ask_to_stop()
+        self._mend_folder()
+
+    def _mend_folder(self) -> None:
+        try:
+            if self._journal.mend():
+                folder = self._settings.state_dir
+                log.warning("the journal in %s was deleted or replaced; it is saved again", folder)
+            self._mending_failed = False
+        except StateError as error:
+            # One failure may be a race with whatever is still deleting the folder.
+            if self._mending_failed or error.code == "in_use":
+                self._fail(error)
+            self._mending_failed = True
 
     def _fail(self, error: BeeOSError) -> None:
         if not self.fatal:

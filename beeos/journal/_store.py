@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ..errors import StateError
 from ..wire._json import decode_batch, encode, utf8
-from ._folder import claim
+from ._folder import LOCK_NAME, claim, file_ids, show_in_use
 
 FILE_NAME = "journal.sqlite3"
 VERSION = 1
@@ -55,30 +55,73 @@ class Entry(NamedTuple):
 class Journal:
     """With no folder it lives in memory."""
 
+    _db: sqlite3.Connection
+    _opened: list[tuple[int, int] | None]  # the ids of its files
+
     def __init__(self, folder: Path | None) -> None:
         self._where = str(folder / FILE_NAME) if folder else ":memory:"
         self._keep = _KEEP_ON_DISK if folder else _KEEP_IN_MEMORY
         self._lock = threading.Lock()  # guards the connection
-        with contextlib.ExitStack() as opened:
-            if folder:
-                opened.callback(claim(folder).close)
-            try:
-                self._db = _connect(self._where)
-                opened.callback(self._db.close)
-                if _version(self._db, self._where) == 0:
-                    self._db.executescript(_SCHEMA)
-                self._db.executescript(
+        self._folder, self._files = folder, [self._where + end for end in ("", "-wal", "-shm")]
+        self._claim = self._open = contextlib.ExitStack()
+        self._claimed: object = None
+        try:
+            self._hold_folder()
+            self._connect(None)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._open.close()
+            self._claim.close()
+            self._folder = None
+
+    def mend(self) -> bool:
+        """If the files were deleted or replaced, take the folder and write them again."""
+        with self:
+            if not self._folder:
+                return False
+            self._hold_folder()
+            if file_ids(*self._files) == self._opened:
+                return False
+            copy = _connect(":memory:")
+            self._db.backup(copy)
+            self._open.close()
+            self._db, self._opened = copy, []  # which serves if the rest fails
+            for path in self._files:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+            self._connect(copy)
+            copy.close()
+            return True
+
+    def _hold_folder(self) -> None:
+        if self._folder and file_ids(self._folder / LOCK_NAME) != self._claimed:
+            before, self._claim = self._claim, claim(self._folder)
+            self._claimed = file_ids(self._folder / LOCK_NAME)
+            before.close()
+
+    def _connect(self, content: sqlite3.Connection | None) -> None:
+        try:
+            with contextlib.ExitStack() as opened:
+                db = opened.enter_context(contextlib.closing(_connect(self._where)))
+                if content:
+                    content.backup(db)
+                if _version(db, self._where) == 0:
+                    db.executescript(_SCHEMA)
+                db.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
                     "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 4194304;"
                     f"PRAGMA user_version = {VERSION};"  # a write, to find a read-only disk now
                 )
-            except (OSError, sqlite3.Error) as error:
-                raise _broken(self._where, error) from None
-            self._opened = opened.pop_all()
-
-    def close(self) -> None:
-        with self._lock:
-            self._opened.close()
+                if self._folder:
+                    show_in_use(opened, self._where)
+                self._db, self._opened = db, file_ids(*self._files)
+                self._open = opened.pop_all()
+        except (OSError, sqlite3.Error) as error:
+            raise _broken(self._where, error) from None
 
     def find(self, operation_id: str) -> Entry | None:
         with self:
@@ -133,7 +176,7 @@ class Journal:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._lock.release()
-        if isinstance(error, sqlite3.Error):
+        if isinstance(error, (OSError, sqlite3.Error)):
             raise _broken(self._where, error) from None
 
     def _find(self, operation_id: str) -> Entry | None:
@@ -162,13 +205,16 @@ class Journal:
 def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
     """The operations that are running, cut short, refused or given up.
 
-    Another process may call this beside a live harness.
+    It only reads, so another process may call it beside a live harness.
     """
     where = os.path.join(state_dir, FILE_NAME)
     if not os.path.exists(where):
         return []
+    # With no log beside it, nobody has it open, and even a reader would leave files behind.
+    how = "mode=ro" if os.path.exists(f"{where}-wal") else "immutable=1"
     try:
-        with contextlib.closing(_connect(where)) as db:
+        uri = f"{Path(where).absolute().as_uri()}?{how}"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
             query = f"SELECT {_COLUMNS} FROM operations WHERE state != 'settled' ORDER BY seq"
             return [_entry(row) for row in db.execute(query)] if _version(db, where) else []
     except (OSError, sqlite3.Error) as error:

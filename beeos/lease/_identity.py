@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
@@ -112,6 +113,14 @@ class IdentityStore:
 
     def roll(self, generation: int | None) -> None:
         self._adopt(self.identity.rolled(generation))
+
+    def save_if_lost(self) -> bool:
+        """Save the identity again if its file was deleted, damaged or replaced."""
+        with contextlib.suppress(StateError):
+            if not self._saving or load(self.folder) == self.identity:
+                return False
+        save(self.folder, self.identity)
+        return True
 
     def _adopt(self, identity: Identity) -> None:
         if self._saving:

@@ -14,7 +14,7 @@ from typing import Any, Callable, Counter
 from .. import backoff
 from .._net.clock import steady
 from .._threads import Callbacks, Stop, call_each, join, spawn
-from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LeaseLost
+from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LeaseLost, StateError
 from ..wire._lease import Lease
 from ..wire._time import parse_time
 from ..wire._types import ConnectionState
@@ -121,6 +121,7 @@ class Keeper:
             log.error("%s", error)
             self.fatal = error
         finally:
+            self._guard_identity()
             self._publish(None)
 
     def _acquire(self, stop: Stop, step: Step | None) -> Lease:
@@ -174,6 +175,7 @@ class Keeper:
 
     def _register(self, stop: Stop) -> Step:
         registrar, identity = self.registrar, self._store.identity
+        self._guard_identity()
         answer = _answer(registrar.register, stop, identity)
         now, first = registrar.clock.now(), not self.acquired
         step = after_register(answer, identity, registrar.instance_id, now=now, first=first)
@@ -190,6 +192,7 @@ class Keeper:
             lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()
             expiry = steady() + lifetime
             self._publish((lease, expiry))
+            self._guard_identity()
             delay = min(lease.heartbeat_interval_ms / 1000, lifetime / 2)
             self._sleep_until(stop, steady() + delay, earliest=steady() + min(0.25, delay / 4))
             step = self._renew(stop, lease, expiry)
@@ -214,6 +217,15 @@ class Keeper:
             pause = max(min(next(delays), left / 3), min(step.wait or 0, left * 0.75), 0.05)
             self._sleep_until(stop, min(steady() + pause, expiry))
         return Step(Action.REGISTER, "it expired before a heartbeat got through")
+
+    def _guard_identity(self) -> None:
+        """Losing it would lock the instance out. One with no lease yet may be a wrong one."""
+        try:
+            if self.acquired and not self.fatal and self._store.save_if_lost():
+                folder = self._store.folder
+                log.warning("the identity in %s was deleted or replaced; it is saved again", folder)
+        except StateError as error:
+            log.error("%s. Without it, Cloud will refuse the next start", error)
 
     def _sleep_until(self, stop: Stop, moment: float, earliest: float | None = None) -> None:
         """A doubt brings the moment forward to `earliest`."""

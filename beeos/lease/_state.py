@@ -7,6 +7,7 @@ import enum
 from typing import Any, NamedTuple
 
 from ..errors import ApiError, ConfigError, ProtocolError
+from ..wire._assumed import is_clouds_refusal
 from ..wire._json import counter, need
 from ..wire._lease import Lease, classify_conflict, credential_of
 from ..wire._time import parse_time
@@ -67,7 +68,8 @@ def after_register(
 
 
 def after_heartbeat(answer: Any, lease: Lease) -> Step:
-    if isinstance(answer, ApiError) and 400 <= (answer.status or 0) < 500 and not answer.transient:
+    refused = isinstance(answer, ApiError) and is_clouds_refusal(answer)
+    if refused and 400 <= answer.status < 500 and not answer.transient:
         return Step(Action.REGISTER, answer)
     if isinstance(answer, Exception):
         return _retry(answer)

@@ -15,12 +15,13 @@ from ..errors import ApiError, BeeOSError, ConfigError, OperationError, Protocol
 from ._json import as_object, check_depth, first, present, utf8
 from ._methods import CANCEL, CLEAR, PROMPT
 from ._time import format_time, parse_time
-from ._types import JsonObject, Message, Part, Run
+from ._types import JsonObject, Message, MessagePatch, Part, Run
 
 STARTED = "runtime_operation_started"
 PROGRESS = "runtime_operation_progress"
 RESPONSE = "runtime_rpc_response"
 
+NO_SUCH_ROUTE = (400, 404, 405, 501)  # what stands in front of Cloud says of a route it lacks
 RUN_FORBIDDEN = (403, 409)  # to runs/start: the prompt must not run
 RESPONSE_REFUSED = (400, 404, 409, 410, 422)  # to the final response: for good
 
@@ -84,6 +85,13 @@ def invocation(message: Any) -> Invocation:
     except BeeOSError as error:
         found.fault = OperationError("INVALID_INVOCATION", str(error))
     return found
+
+
+def reply_named_by(message: Any) -> tuple[str, str] | None:
+    """The conversation and the reply of a prompt that cannot be answered, if it names them."""
+    params = as_object(request_of(record_of(message))[1])
+    conversation_id, reply_id = _id(params.get("conversationId")), _id(params.get("replyMessageId"))
+    return (conversation_id, reply_id) if conversation_id and reply_id else None
 
 
 def _id(value: Any) -> str | None:
@@ -223,12 +231,44 @@ def ending_of(row: Message) -> Ending | None:
     return None if state == "streaming" else Ending(state, row.get("stop_reason", "end_turn"))
 
 
+def is_page(body: str) -> bool:
+    return body.lstrip("\ufeff \t\r\n").startswith("<")
+
+
+def is_clouds_answer(status: int, body: bytes) -> bool:
+    """Cloud accepts a call with a JSON object, or with 204."""
+    text = body.strip(b"\xef\xbb\xbf \t\r\n")
+    return status == 204 or (text.startswith(b"{") and text.endswith(b"}"))
+
+
+def is_clouds_refusal(error: ApiError) -> bool:
+    """Cloud's has a code, or is plain text with a status that no proxy makes up.
+
+    A 413 is believed whoever sends it, since sending less helps either way.
+    """
+    plain = error.status in (409, 410, 422) and not is_page(error.body)
+    return error.code is not None or plain or error.status == 413
+
+
 def patch_refusal(error: ApiError) -> str | None:
-    """One of "mismatch", "clearing" and "ended", or None for any other refusal."""
+    """What a refused patch means, or None for a refusal that has no remedy."""
+    said = (error.code or error.body).lower()
     if error.status == 409:
         kinds = {"append_offset_mismatch": "mismatch", "history_clear_in_progress": "clearing"}
-        return {**kinds, "conflict": "ended"}.get(str(error.code).lower())
-    return "ended" if error.status == 410 else None
+        named = (kind for code, kind in kinds.items() if code in said)
+        return next(named, "ended" if said.strip() == "conflict" else None)
+    if error.status == 410:
+        return "closed" if "conversation_closed" in said else "ended"
+    return "too large" if error.status == 413 else None
+
+
+def has_taken_effect(patch: MessagePatch, row: Message) -> bool:
+    if "state" in patch:
+        return ending_of(row) is not None
+    held = utf8(str(row.get("body", "")))[patch.get("body_from", 0) :]
+    text = patch.get("body", patch.get("body_append"))
+    same_parts = "parts" not in patch or patch["parts"] == row.get("parts")
+    return same_parts and (text is None or utf8(text) == held)
 
 
 def clear_proof_fits(proof: Any, run: Run | None, epoch: str) -> bool:

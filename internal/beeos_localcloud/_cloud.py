@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import secrets
 import ssl
 from typing import Any, Callable, Sequence, TypeVar
@@ -230,6 +231,16 @@ class LocalCloud:
         fault = Fault(operation, **what)
         self._router.faults.append(fault)
         return fault
+
+    def proxy_page(self, operation: str, status: int, **what: Any) -> Fault:
+        """Answer as a proxy would, with a page of its own. It takes the keywords of `inject`."""
+        headers = {"Content-Type": "text/html", "Location": "/login"}
+        page = {"body": b"<html><body>This is not Cloud</body></html>", "headers": headers}
+        return self.inject(operation, status=status, **{**page, **what})
+
+    def outage(self, operation: str = "*", seconds: float = math.inf) -> Fault:
+        """Answer 503 for so many seconds from the next request, or until the fault is cleared."""
+        return self.inject(operation, status=503, times=math.inf, seconds=seconds)
 
     def fence_lease(self, seconds: float = 0) -> None:
         """End the lease as fenced. After `seconds` its registration gets a new epoch."""

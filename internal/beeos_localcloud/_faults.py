@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping
 
@@ -26,12 +27,17 @@ class Fault:
     times: float = 1
     when: Callable[[Request], object] | None = None
     hits: int = 0
+    seconds: float = math.inf  # from its first hit until it ends by itself
+    gzip: bool = False  # compress the answer unasked
+    early_hints: bool = False  # send a 103 before the answer
+    _ends: float = field(default=math.inf, init=False, repr=False)
 
     def strikes(self, request: Request) -> bool:
         if self.hits >= self.times or self.operation not in ("*", request.operation):
             return False
-        if self.when and not self.when(request):
+        if request.at > self._ends or (self.when and not self.when(request)):
             return False
+        self._ends = min(self._ends, request.at + self.seconds)
         self.hits += 1
         return True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import threading
 from typing import Any
 
 from ._core import Answer, Json, Request, World, dumps, new_id, route
@@ -19,8 +20,16 @@ _BOUND = (
 )
 
 
-@functools.lru_cache(maxsize=None)
+_making = threading.Lock()  # lru_cache lets two first callers each make a key
+
+
 def _private_key() -> Any:
+    with _making:
+        return _generate_once()
+
+
+@functools.lru_cache(maxsize=None)
+def _generate_once() -> Any:
     from cryptography.hazmat.primitives.asymmetric import rsa
 
     return rsa.generate_private_key(65537, 2048)

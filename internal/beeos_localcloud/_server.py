@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
 import selectors
 import socket
 import ssl
@@ -91,6 +92,11 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _handle
 
     def _send(self, answer: Answer, fault: Fault | None) -> None:
+        if fault and fault.early_hints:
+            self.wfile.write(b"HTTP/1.1 103 Early Hints\r\nLink: </a.css>; rel=preload\r\n\r\n")
+        if fault and fault.gzip and answer.chunks is None:
+            encoded = {**answer.headers, "Content-Encoding": "gzip"}
+            answer = Answer(answer.status, gzip.compress(answer.body), encoded)
         headers = {
             "Date": formatdate(self.server.router.world.now(), usegmt=True),
             "X-Request-Id": new_id(),

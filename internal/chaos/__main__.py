@@ -22,7 +22,9 @@ from .checker import violations
 
 _HERE = Path(__file__).resolve().parent
 _IN_FLIGHT = 150
-_STALL = 60  # seconds without progress before the run is judged as it stands
+_STALL = 120  # seconds without progress before the run is judged as it stands
+_PATCH = "runtimeConversationMessagePatch"
+_PAGE = b"<html>This is not Cloud</html>"
 _REQUEST_FAULTS: dict[str, dict[str, Any]] = {
     "drop before commit": {"drop": True},
     "drop after commit": {"drop": True, "after_commit": True},
@@ -31,19 +33,27 @@ _REQUEST_FAULTS: dict[str, dict[str, Any]] = {
     "500 after commit": {"status": 500, "after_commit": True},
     "503": {"status": 503},
     "delay": {"delay": 0.2},
+    "gzip": {"gzip": True},
+    "103 first": {"early_hints": True},
+    "empty 200": {"status": 200, "body": b""},
+    **{f"proxy page {n}": {"status": n, "body": _PAGE} for n in (200, 302, 403, 404, 522)},
 }
+_LARGEST_REQUEST = 100_000  # less than the SDK's own patches, so that it meets a 413
 
 
 class Storm:
-    def __init__(self, cloud: Testbed, folder: Path, seed: int, without: str, every: int) -> None:
-        self._cloud, self._folder, self._without, self._every = cloud, folder, without, every
-        self._random, dice = random.Random(seed), random.Random(seed)
+    def __init__(self, cloud: Testbed, folder: Path, args: argparse.Namespace) -> None:
+        self._cloud, self._folder, self._args = cloud, folder, args
+        self._random, dice = random.Random(args.seed), random.Random(args.seed)
         self.operations: list[Operation] = []
         self.upheavals: Counter[str] = Counter()
         self.faults = {
-            name: cloud.inject("*", times=math.inf, when=lambda _: dice.random() < 0.005, **fault)
+            name: cloud.inject("*", times=math.inf, when=lambda _: dice.random() < 0.003, **fault)
             for name, fault in _REQUEST_FAULTS.items()
         }
+        self.faults["413"] = cloud.inject(
+            _PATCH, status=413, times=math.inf, when=lambda r: len(r.body) > _LARGEST_REQUEST
+        )
 
     def run(self, count: int) -> None:
         self._runner = self._start()
@@ -52,8 +62,10 @@ class Storm:
                 for number in range(1, count + 1):
                     self._wait_for_backlog(_IN_FLIGHT)
                     self._send()
-                    if number % self._every == 0 and number > _IN_FLIGHT:
+                    if number % self._args.every == 0 and number > _IN_FLIGHT:
                         self._upheaval()
+                    if number % (count // 6) == count // 12:
+                        self._hardship(number // (count // 6))
                 for left in range(_IN_FLIGHT, -1, -1):
                     self._wait_for_backlog(left)
         finally:
@@ -66,7 +78,8 @@ class Storm:
         cloud, pick = self._cloud, self._random
         pause = pick.choices([0, 0.002, 0.02, 0.15], [70, 20, 8, 2])[0]
         if pick.random() < 0.6:
-            text, conversation = f"{pick.randint(1, 6)} {pause}", f"c{pick.randrange(200)}"
+            size = pick.choices([0, 50_000], [99, 1])[0]
+            text, conversation = f"{pick.randint(1, 6)} {pause} {size}", f"c{pick.randrange(200)}"
             operation = cloud.prompt(text, conversation_id=conversation)
         else:
             method = pick.choice(["cron/run", "models/list"])
@@ -88,9 +101,31 @@ class Storm:
         else:
             self._cloud.fence_lease() if kind == "fence" else self._cloud.expire_lease()
 
+    def _hardship(self, number: int) -> None:
+        """What lasts long, and must cost no handler its text."""
+        cloud, seconds = self._cloud, self._args.outage
+        kind = ("outage", "long Retry-After", "busy conversation")[number % 3]
+        self.upheavals[kind] += 1
+        if kind == "busy conversation":
+            self.operations += [
+                cloud.prompt("2 0.01 0", conversation_id="busy") for _ in range(100)
+            ]
+            return
+        self._wait_for_backlog(_IN_FLIGHT)
+        if kind == "outage":
+            cloud.outage(_PATCH, seconds)
+        else:
+            wait = {"Retry-After": str(seconds)}
+            cloud.inject(
+                _PATCH, status=429, headers=wait, when=lambda r: f"/w{number}/" in r.target
+            )
+        witness = cloud.prompt(f"6 {seconds / 5} 0", conversation_id=f"w{number}")
+        self.operations.append(witness)
+        cloud.wait_until(lambda: witness.response, 3 * seconds + _STALL)
+
     def _start(self) -> subprocess.Popen[bytes]:
-        own = {"CHAOS_STARTS": str(self._folder / "starts"), "CHAOS_WITHOUT": self._without}
-        command = [sys.executable, str(_HERE.parents[1] / "cmd" / "harness_runner"), "run"]
+        own = {"CHAOS_STARTS": str(self._folder / "starts"), "CHAOS_WITHOUT": self._args.without}
+        command = [sys.executable, str(self._args.checkout / "cmd" / "harness_runner"), "run"]
         command += [f"{_HERE / 'agent.py'}:harness", "--renew-interval", "0.3", "--workers", "16"]
         with open(self._folder / "log", "ab") as log:
             env = {**os.environ, **self._cloud.environment, **own}
@@ -107,12 +142,14 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--every", type=int, default=100, help="operations between upheavals")
     parser.add_argument("--without", choices=["journal", "fence"], default="", help="sabotage")
+    parser.add_argument("--outage", type=float, default=35, help="seconds that an outage lasts")
+    parser.add_argument("--checkout", type=Path, default=_HERE.parents[1], help="the SDK to run")
     args = parser.parse_args()
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with Testbed(folder, lease_ttl=4, redelivery_after=1.5) as cloud:
-            storm = Storm(cloud, folder, args.seed, args.without, args.every)
+            storm = Storm(cloud, folder, args)
             storm.run(args.operations)
         starts = Counter((folder / "starts").read_text().split())
         found = list(violations(cloud, storm.operations, starts))

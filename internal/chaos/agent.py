@@ -7,11 +7,9 @@ import math
 import os
 import time
 from typing import Any, Iterator
+from unittest import mock
 
 from beeos import BeeOSError, Call, Harness, Prompt, backoff
-from beeos._net.scope import Pinned
-from beeos.delivery._intake import Intake
-from beeos.journal._store import Journal
 
 _starts = os.open(os.environ["CHAOS_STARTS"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 harness = Harness.from_env(fenced_retry=backoff.BackoffPolicy(math.inf, 20, 200, 2))
@@ -19,15 +17,15 @@ harness = Harness.from_env(fenced_retry=backoff.BackoffPolicy(math.inf, 20, 200,
 
 def _begin(call: Call) -> str:
     os.write(_starts, f"{call.operation_id}\n".encode())
-    return str(call._scope.leases.ticket.lease.runtime_epoch)  # type: ignore[union-attr]
+    return harness.lease.current().runtime_epoch
 
 
 @harness.on_prompt
 def answer(prompt: Prompt) -> Iterator[str]:
     epoch = _begin(prompt)
-    pieces, pause = prompt.text.split()
+    pieces, pause, size = prompt.text.split()
     for number in range(int(pieces)):
-        yield f"<{epoch}:{number}é🐝>"
+        yield f"<{epoch}:{number}é🐝>" + "." * int(size)
         time.sleep(float(pause))  # like old code, it never looks at `cancelled`
     if float(pause):
         with contextlib.suppress(BeeOSError):
@@ -43,12 +41,15 @@ def echo(call: Call) -> Any:
 
 
 # These break the SDK on purpose, to show that the checker notices.
-_sabotage: list[tuple[type, str, Any]] = {  # type: ignore[assignment]
-    "journal": [(Journal, "find", lambda *_: None), (Journal, "begin", lambda *_, **__: True)],
-    "fence": [
-        (Pinned, "current", lambda self: self._source.current()),
-        (Intake, "_lose", lambda self, _, lose=Intake._lose: lose(self, lambda ticket: False)),
-    ],
-}.get(os.environ.get("CHAOS_WITHOUT", ""), [])
-for _owner, _name, _replacement in _sabotage:
-    setattr(_owner, _name, _replacement)
+_WITHOUT = os.environ.get("CHAOS_WITHOUT")
+if _WITHOUT == "journal":
+    from beeos.journal._store import Journal
+
+    mock.patch.multiple(Journal, find=lambda *_: None, begin=lambda *_, **__: True).start()
+elif _WITHOUT == "fence":
+    from beeos._net.scope import Pinned
+    from beeos.delivery._intake import Intake
+
+    _lose = Intake._lose
+    mock.patch.object(Pinned, "current", lambda self: self._source.current()).start()
+    mock.patch.object(Intake, "_lose", lambda self, _: _lose(self, lambda ticket: False)).start()

@@ -15,7 +15,16 @@ def violations(
     cloud: LocalCloud, operations: Sequence[Operation], starts: Counter[str]
 ) -> Iterator[tuple[str, str]]:
     """Each as its guarantee and a description."""
+    cancels = (each for each in operations if each.record["method"] == "session/cancel")
+    cancelled = {each.params["targetMessageId"] for each in cancels}
     for operation in operations:
+        # Only a cancel, or a delivery that came again after a loss, excuses an unfinished handler.
+        excused = {
+            "cancelled": operation.params.get("taskRequestMessageId") in cancelled,
+            "outcome_unknown": len(operation._ledger.grants) > 1,
+        }
+        if not excused.get(str(operation.outcome), operation.outcome in ("succeeded", None)):
+            yield "whole text", f"{operation.id} kept its lease, but ended as {operation.response}"
         for guarantee, problem in _of_operation(operation, starts[operation.id]):
             yield guarantee, f"{operation.record['method']} {operation.id}: {problem}"
     for conversation_id in cloud._chat.conversations:
@@ -45,18 +54,19 @@ def _of_reply(prompt: Operation) -> Iterator[tuple[str, str]]:
     if reply["state"] == "streaming" or (run and "state" not in run):
         yield "no open reply", f"its reply is {reply['state']} and its run is {run}"
     epoch = min(_epochs(prompt.text), default="")
-    count = int(prompt.params["parts"][0]["text"].split()[0])
-    whole = "".join(f"<{epoch}:{number}é🐝>" for number in range(count))
+    count, _, size = prompt.params["parts"][0]["text"].split()
+    whole = "".join(f"<{epoch}:{number}é🐝>" + "." * int(size) for number in range(int(count)))
     succeeded = prompt.outcome == "succeeded"
     if not whole.startswith(prompt.text) or (succeeded and prompt.text != whole):
-        yield "exact text", f"it ended as {prompt.outcome} with {prompt.text!r}"
+        yield "exact text", f"it ended as {prompt.outcome} with {prompt.text[:200]!r}"
     if succeeded != (reply["state"] == "completed"):
         yield "exact text", f"it ended as {prompt.outcome} with a {reply['state']} reply"
-    for patch in prompt._reply.patches:
-        # Recovery may carry a finished text in the ending; nothing else crosses a lease.
-        text = "" if "state" in patch else patch.get("body_append", patch.get("body", ""))
+    # Only recovery carries text across a lease: in the ending, or before it if it is too large.
+    recovered_large = int(size) and run and run.get("source") == "recovery"
+    for patch in () if recovered_large else prompt._reply.patches:
+        text = "" if "state" in patch else str(patch.get("body_append", patch.get("body", "")))
         if _epochs(text) - {patch["epoch"]}:
-            yield "fence", f"{text!r} was written under epoch {patch['epoch']}"
+            yield "fence", f"{text[:200]!r} was written under epoch {patch['epoch']}"
 
 
 def _epochs(text: Any) -> set[str]:
