@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Callable
 
 from ._face import core_of
 from ._net.caller import Caller
@@ -12,13 +13,14 @@ from ._net.trace import TRACE
 from ._net.transport import Transport
 from ._process import child_environment, end_session, split_command
 from .errors import BeeOSError, StateError
-from .harness import Harness
+from .harness import Call, Harness
 from .harness import _settings as settings
 from .journal._folder import LOCK_NAME, claim
 from .lease._identity import load as load_identity
 from .wire._json import utf8
 from .wire._routes import ROUTES, is_loopback
 from .wire._time import format_time
+from .wire._types import Message
 
 __all__ = [
     "TRACE", "child_environment", "end_session", "format_time", "is_loopback", "load_identity",
@@ -40,8 +42,26 @@ def is_running(harness: Harness) -> bool:
     return core_of(harness).latest.alive
 
 
+def is_dialling(harness: Harness) -> bool:
+    return core_of(harness).parts.wants_realtime
+
+
 def fatal_error(harness: Harness) -> BeeOSError | None:
     return core_of(harness).latest.fatal
+
+
+def grant_of(call: Call) -> str | None:
+    return core_of(call).grant
+
+
+def observe(
+    harness: Harness,
+    on_answer: Callable[[str, object, int, bytes | None], object],
+    on_row: Callable[[Message], object],
+) -> None:
+    """Show an observer each HTTP exchange and each realtime row, secrets and all."""
+    core_of(core_of(harness).parts.transport).observers.append(on_answer)
+    core_of(harness.realtime).interceptors.append(lambda row: on_row(row) is True)
 
 
 def is_in_use(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Realtime chat notifications. They only notify: deliveries and history are the truth."""
+"""Realtime chat notifications: a user's Stop, other agents' requests, and news of the rest."""
 
 from __future__ import annotations
 

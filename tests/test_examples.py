@@ -120,3 +120,8 @@ def test_deployments_use_real_settings_and_outlast_the_drain(name):
     drain = re.search(r"BEEOS_DRAIN_TIMEOUT\D+(\d+)", text)[1]
     grace = re.search(r"(?:TimeoutStopSec|terminationGracePeriodSeconds)\D+(\d+)", text)[1]
     assert int(grace) >= int(drain) + 15
+
+
+def test_two_agents_talk(run):
+    process = run("two_agents.py", stdout=subprocess.PIPE)
+    assert process.communicate(timeout=PATIENCE)[0] == b"Shouter says: HELLO\n"

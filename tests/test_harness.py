@@ -38,6 +38,7 @@ def test_a_prompt_streams_and_is_reported_in_order(cloud, gate):
     assert (prompt.wait().text, prompt.result) == (TEXT + " more", {"stopReason": "end_turn"})
     assert prompt.reply["parts"][0]["type"] == "source" and len(cloud.messages()) == 2
     steps = [r.operation for r in cloud.requests() if r.method != "GET" and r.operation != READ]
+    steps = [step for step in steps if step != "runtimeRealtimeTokenCreate"]
     steps = [step for step, before in zip(steps[1:], steps) if step != before]
     assert steps == [RUN_START, APPEND, PATCH, RUN_FINISH, APPEND, "runtimeDeliveriesAck"]
 

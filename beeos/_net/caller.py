@@ -95,6 +95,8 @@ class Caller:
         names = {name.lower() for name in given}
         if (body is not None or build) and "content-type" not in names:
             given["Content-Type"] = "application/json"
+        if "accept" not in names:
+            given["Accept"] = route.accept
         fixed = body if body is None or isinstance(body, bytes) else encode(body)
         repeatable = route.repeatable or "idempotency-key" in names
         clock = http.clock

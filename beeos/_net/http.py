@@ -6,7 +6,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Callable, Iterable
 
-from .._threads import Pool, Stop
+from .._threads import Pool, Stop, call_each
 from ..backoff import BackoffPolicy
 from ..errors import Cancelled, ConfigError
 from ..keys import Key
@@ -45,6 +45,7 @@ class Http:
         self.key, self.services, self._session = key, services, session
         self.timeout, self.retry, self.on_retry = timeout, retry, on_retry
         self.clock = CloudClock()
+        self.observers: list[Callable[[str, object, int, bytes | None], object]] = []
         self._reset()
 
     @property
@@ -99,6 +100,7 @@ class Http:
             )
             if not (stream and 200 <= response.status < 300):
                 got = response.read()
+            call_each(self.observers, label, body, response.status, got)
             return response
         finally:
             if response is None:

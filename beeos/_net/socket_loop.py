@@ -227,7 +227,9 @@ class SocketLoop:
                     self._set_state("failed")
                     self._lease_over.wait()
                     return
-                self._log.warning("the %s socket: %s", self.name, error, exc_info=not ours)
+                level = logging.WARNING if failures == 1 else logging.DEBUG
+                said = "the %s socket is down, and is dialled again until it is up: %s"
+                self._log.log(level, said, self.name, error, exc_info=not ours)
                 delay = max(next(delays), self.error.retry_after or 0)
             if self.state == "connected" and not self._lease_over.is_set():
                 self._set_state("reconnecting")

@@ -2,5 +2,6 @@
 
 from ._client import Client
 from ._reply import Reply
+from ._request import Request
 
-__all__ = ["Client", "Reply"]
+__all__ = ["Client", "Reply", "Request"]

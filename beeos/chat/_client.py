@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from typing import Any, Iterator, Mapping, cast
 
 from typing_extensions import Literal, get_args
@@ -10,8 +11,8 @@ from .._face import core_of
 from .._net.caller import HttpClient, idempotency
 from .._net.scope import PERSISTENT, LeaseSource, Pinned, Scope, in_handler
 from .._net.transport import Transport
-from ..errors import ConfigError, ProtocolError
-from ..wire import _answers
+from ..errors import ApiError, ConfigError
+from ..wire import _answers, _turns
 from ..wire._json import as_object, need, present
 from ..wire._lease import Lease
 from ..wire._redact import Secretive
@@ -26,7 +27,9 @@ from ..wire._types import (
     RealtimeToken,
     Run,
 )
+from ._history import History, all_rows
 from ._reply import Reply
+from ._request import Request
 from ._stream import read_row
 
 
@@ -38,6 +41,7 @@ class Client(HttpClient):
     ) -> None:
         super().__init__(transport, leases)
         self._transport, self._delivery_key = transport, delivery_key
+        self._history = History()
 
     def close(self) -> None:
         """End the threads that sent replies. Left alone, they end after an idle minute."""
@@ -70,7 +74,7 @@ class Client(HttpClient):
         row = _create(pinned, "runtimeConversationMessageCreate", conversation_id, body, id)
         if row.get("idempotent"):
             return self.reply(conversation_id, row["id"])
-        return Reply(pinned, conversation_id, row["id"], row)
+        return Reply(pinned, conversation_id, row["id"], {"state": "streaming", **row})
 
     def reply(self, conversation_id: str, message_id: str) -> Reply:
         """Continue a message that is already open, after the text and parts that it holds."""
@@ -99,21 +103,54 @@ class Client(HttpClient):
     def history(
         self, conversation_id: str, *, cursor: str | None = None, limit: int | None = None
     ) -> HistoryPage:
-        """One page of a conversation. Pass its `next_cursor` for the next."""
+        """A page of up to 100 rows, oldest first. Cloud decides the order of the pages."""
         return self._page("runtimeConversationMessagesList", conversation_id, cursor, limit)
 
     def messages(self, conversation_id: str, *, page_size: int | None = None) -> Iterator[Message]:
-        """The whole history, fetched a page at a time."""
-        cursor, seen = None, set()
-        while True:
-            page = self.history(conversation_id, cursor=cursor, limit=page_size)
-            yield from page["messages"]
-            if not page["has_more"]:
-                return
-            cursor = str(page.get("next_cursor", ""))
-            if not cursor or cursor in seen:
-                raise ProtocolError("the history has more pages but no new cursor")
-            seen.add(cursor)
+        """The whole history since its last clear, oldest first. It fetches every page first."""
+        yield from all_rows(
+            lambda at: self.history(conversation_id, cursor=at, limit=page_size or 100)
+        )
+
+    def request(self, message: Message) -> Request | None:
+        """Read a realtime message as another agent's request, which waits for Cloud's history.
+
+        Gives None for any other kind of row, and for one that has an answer, as a prompt has.
+        """
+        conversation_id, instance_id = (
+            _turns.conversation_of(message),
+            self._core.lease().instance_id,
+        )
+
+        def is_answered() -> bool:
+            try:
+                return self._history.before(
+                    lambda at: self.history_v2(conversation_id, cursor=at, limit=100),
+                    conversation_id,
+                    message["id"],
+                    0,
+                ).answered
+            except ApiError as error:
+                # With no history to go by, a chat message could still be a prompt's.
+                if error.transient or (message["type"] == "chat_message" and error.status != 404):
+                    raise
+                return False
+
+        def send(type: str, content: JsonObject) -> Message | None:
+            if is_answered():
+                return None
+            key = str(uuid.uuid5(uuid.NAMESPACE_URL, f"beeos:answer:{message['id']!r}"))
+            return self.send_v2(
+                conversation_id,
+                content,
+                type=type,
+                reply_to=message["id"],
+                sender=instance_id,
+                id=key,
+            )
+
+        asks = message.get("type") in _turns.REQUESTS and message.get("sender") != instance_id
+        return Request(message, send) if asks and conversation_id and not is_answered() else None
 
     def send_v2(
         self,
@@ -207,7 +244,7 @@ class Client(HttpClient):
     def _page(
         self, operation: str, conversation_id: str, cursor: str | None, limit: int | None
     ) -> HistoryPage:
-        query = {"cursor": cursor, "limit": limit}
+        query = {"cursor": cursor, "limit": None if limit is None else min(max(limit, 1), 100)}
         return _answers.history_page(self._core.call(operation, conversation_id, query=query))
 
     def _report_run(self, operation: str, run: Run, **fields: str) -> Any:

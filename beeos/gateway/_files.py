@@ -136,7 +136,7 @@ class OperationFiles(Group):
         """Redeem a resource, once. The answer is JSON (`.json()`) or bytes (`.read()`)."""
         if kind not in ("skill", "mcp"):
             raise ConfigError("kind must be 'skill' or 'mcp'")
-        route = ROUTES["runtimeResourceRedeem"]
+        route = ROUTES["runtimeResourceRedeem"]._replace(accept="*/*")
         return self._caller.request(route, self._id, kind, ref, body=body, timeout=timeout)
 
     def _granted(self, operation: str, body: Any) -> Any:

@@ -9,7 +9,7 @@ from .._net.caller import Caller, idempotency
 from .._net.response import Response
 from ..errors import ApiError, BeeOSError
 from ..wire import _answers
-from ..wire._json import as_object, decode, listed, need, present
+from ..wire._json import as_object, decode, encode, listed, need, present
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES
 from ..wire._types import BridgeConfig, CanvasToken, JsonObject, RpcResult
@@ -76,7 +76,8 @@ class A2a(Group):
 
     def complete_task(self, task_id: str, *, result: Any = "", error: str = "") -> None:
         """End a task with a result or an error. It is never repeated."""
-        self._call("a2aTaskComplete", task_id, body={"result": result, "error": error})
+        text = result if isinstance(result, str) else encode(result).decode()
+        self._call("a2aTaskComplete", task_id, body={"result": text, "error": error})
 
 
 class Channels(Group):
@@ -119,7 +120,7 @@ class Connectors(Group):
         self, rpc: Any, *, headers: Mapping[str, str] | None = None, timeout: float = 600.0
     ) -> Response:
         """The same call with its answer unread. Use it in `with`; `timeout` covers all of it."""
-        route = ROUTES["agentConnectorMcp"]
+        route = ROUTES["agentConnectorMcp"]._replace(accept="application/json, text/event-stream")
         return self._caller.request(route, body=rpc, headers=headers, timeout=timeout, stream=True)
 
 

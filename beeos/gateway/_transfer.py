@@ -71,7 +71,7 @@ def upload(
             raise _OwnFault(error) from None
 
     def attempt() -> None:
-        sent = {**headers, "Content-Length": str(size)}
+        sent = {"Accept": "*/*", **headers, "Content-Length": str(size)}
         _request(caller, "upload", "PUT", url, sent, chunks(), timeout).read()
 
     try:
@@ -89,7 +89,9 @@ def download(
 
         def attempt() -> None:
             nonlocal done
-            with _request(caller, "download", "GET", url, {}, None, timeout) as response:
+            with _request(
+                caller, "download", "GET", url, {"Accept": "*/*"}, None, timeout
+            ) as response:
                 total, skip = core_of(response).length, done  # an earlier try's bytes are kept
                 for chunk in response:
                     file.write(chunk[skip:])

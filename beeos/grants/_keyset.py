@@ -22,6 +22,7 @@ from ..wire._types import KeyFingerprints, KeySetProvenance
 _MAX_AGE = 300.0
 _REFRESH_GAP = 10.0  # between fetches for an unknown kid
 _FAILURE_GAP = 2.0  # a batch of deliveries waits for one failed fetch, not for one each
+_ACCEPT = {"Accept": "application/json"}
 _TIMEOUT = 5.0
 _RETRY = backoff.BackoffPolicy(3, 200, 500, 2.5, budget_ms=2_000)  # short: deliveries wait
 
@@ -95,7 +96,7 @@ class KeyCache:
 
     def _fetch(self) -> _Fetched:
         response = self._http.send(
-            "GET", "GET", self._origin, self._target, {}, None, timeout=_TIMEOUT, stop=None
+            "GET", "GET", self._origin, self._target, _ACCEPT, None, timeout=_TIMEOUT, stop=None
         )
         if response.status != 200:
             raise api_error("GET", response, [], self._http.clock.now())

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Generator
 
 from .. import chat, gateway
-from .._face import core_of
+from .._face import Face, core_of
 from .._net.scope import Scope
 from ..gateway import OperationFiles
 from ..wire import _assumed
@@ -16,12 +16,12 @@ from ..wire._types import JsonObject
 from ._report import Report
 
 
-class Call:
+class Call(Face[Report]):
     """One operation. Once `cancelled` is set its clients refuse to work: return soon."""
 
     def __init__(self, report: Report, scope: Scope) -> None:
         assert scope.stop
-        self._report, self._scope = report, scope
+        self._core, self._scope = report, scope
         self.operation_id: str = report.invocation.operation_id
         self.method: str = report.invocation.method
         self.params: JsonObject = report.invocation.params
@@ -30,24 +30,24 @@ class Call:
     @property
     def chat(self) -> chat.Client:
         """The chat client, bound to this operation on any thread."""
-        return _Chat(self._report, self._scope)
+        return _Chat(self._core, self._scope)
 
     @property
     def gateway(self) -> gateway.Client:
         """The gateway client, bound to this operation on any thread."""
-        return gateway.Client(self._report.services.transport, self._scope)
+        return gateway.Client(self._core.services.transport, self._scope)
 
     @property
     def files(self) -> OperationFiles:
         """This operation's inputs, outputs and resources, with its grant."""
-        return self.gateway.operation(self.operation_id, grant=self._report.grant)
+        return self.gateway.operation(self.operation_id, grant=self._core.grant)
 
     def progress(
         self, phase: str, current: float | None = None, total: float | None = None
     ) -> None:
         """Tell Cloud how far the work is, without waiting. A refusal is only logged."""
         self._scope.current()
-        self._report.progress(_assumed.progress(phase, current, total))
+        self._core.progress(_assumed.progress(phase, current, total))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.method} {self.operation_id}>"

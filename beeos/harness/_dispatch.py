@@ -20,6 +20,7 @@ from ..wire._jwt import key_id
 from ..wire._methods import CANCEL
 from ..wire._redact import redact
 from ..wire._types import Message
+from ._call import Call
 from ._operation import Operation
 from ._roster import Roster
 from ._services import Handler, Services, log, operation_log
@@ -137,7 +138,9 @@ class Dispatcher:
             target = _assumed.cancel_target(invocation.params)
             found = self._cancel(invocation.conversation_id, target)
             if handler is None:
-                operation.interrupt(_assumed.success({"cancelled": found}))
+                operation.interrupt(_assumed.success(_assumed.result_of(CANCEL, None, found)))
+            else:
+                handler = handler._replace(function=partial(_after_cancel, handler.function, found))
         elif self._cancelled_early(invocation):
             _stop(operation)
         if handler:
@@ -151,7 +154,10 @@ class Dispatcher:
                 self._cancelled.popitem(last=False)
         for operation in self._roster.operations():
             prompt = operation.invocation
-            here = prompt.reply_id and conversation_id in (None, prompt.conversation_id)
+            here = prompt.reply_id and conversation_id in (
+                None,
+                *_assumed.conversation_names(prompt),
+            )
             if here and (not target or target in _assumed.prompt_ids(prompt)):
                 return _stop(operation)
         return False
@@ -160,7 +166,7 @@ class Dispatcher:
         if not (self._cancelled and prompt.reply_id):
             return False
         names = [name for name in _assumed.prompt_ids(prompt) if isinstance(name, str)]
-        places = (prompt.conversation_id, None)
+        places = (None, *_assumed.conversation_names(prompt))
         return any((place, name) in self._cancelled for place in places for name in names)
 
     def _set_aside(self, ticket: Ticket, error: ProtocolError) -> None:
@@ -186,6 +192,10 @@ class Dispatcher:
 def _refuse(operation: Operation, error: OperationError) -> None:
     operation_log(operation.id).warning("%s: %s", error.code, error)
     operation.fail(str(error.code), str(error))
+
+
+def _after_cancel(function: Callable[[Call], object], found: bool, call: Call) -> object:
+    return _assumed.result_of(CANCEL, function(call), found)
 
 
 def _stop(operation: Operation) -> bool:

@@ -91,7 +91,7 @@ class Harness(Face[Sessions]):
         return register(function) if function else register
 
     def on_message(self, listener: _OnMessage) -> _OnMessage:
-        """With `realtime`, call `listener(message)` for each new message but a `chat_cancel`."""
+        """Call `listener(message)` for each new message but a Stop. See `chat.request`."""
         return self.realtime.on_message(listener)
 
     def stats(self) -> dict[str, Any]:

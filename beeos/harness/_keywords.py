@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 import requests
 from typing_extensions import Literal, TypedDict
@@ -26,12 +26,15 @@ class Keywords(TypedDict, total=False):
     drain_timeout: float | None
     cancel_grace: float | None
     grants: Literal["verify", "require", "off"] | None
+    agent_name: str | None
     realtime: bool | None
     terminal: str | Sequence[str] | None
     health_port: int | None
     health_host: str | None
     key: Key | None
     session: requests.Session | None
+    agents: Sequence[Mapping[str, Any]]
+    agent_sync: Mapping[str, Any] | None
     capabilities: Sequence[str]
     fenced_retry: BackoffPolicy | None
     handler_identity: str | None

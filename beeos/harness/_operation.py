@@ -137,6 +137,7 @@ class Operation:
 
     def _call(self, handler: Handler) -> JsonObject:
         result = handler.function(Call(self._report, Scope(self, self._cancelled)))
+        result = _assumed.result_of(self.invocation.method, result, True)
         # Copied through JSON inside its envelope: what cannot be sent fails here, not later.
         envelope = decode_batch(encode({"payload": _assumed.success(result)}), exact=True)
         response: JsonObject = envelope["payload"]

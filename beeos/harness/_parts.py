@@ -6,6 +6,8 @@ from .. import canvas, chat, delivery, gateway, lease, realtime, terminal
 from .._face import core_of
 from .._net.transport import Transport
 from ..keys import load_key
+from ..wire._methods import PROMPT
+from ..wire._types import ConnectionState
 from ._services import Handler
 from ._settings import Settings
 
@@ -27,7 +29,7 @@ class Parts:
             capabilities=settings.capabilities,
             handler_identity=settings.handler_identity,
             save_identity=settings.journal == "disk",
-            connection_status=(lambda: self.realtime.state) if settings.realtime else None,
+            connection_status=self._connection_status,
             fenced_retry=settings.fenced_retry,
             contract_revision=settings.contract_revision,
             manifest_digest=settings.manifest_digest,
@@ -40,3 +42,13 @@ class Parts:
         self.canvas = canvas.Client(transport, leases)
         self.sockets = core_of(self.realtime), core_of(self.terminal), core_of(self.canvas)
         self.shell = terminal.Shell(self.terminal, settings.terminal) if settings.terminal else None
+
+    @property
+    def wants_realtime(self) -> bool:
+        needed = PROMPT in self.handlers or bool(core_of(self.realtime).message_listeners)
+        return needed if self.settings.realtime is None else self.settings.realtime
+
+    def _connection_status(self) -> ConnectionState | None:
+        """A socket that is only held by default must not make the instance look broken."""
+        state = self.realtime.state
+        return state if self.settings.realtime or state == "connected" else None

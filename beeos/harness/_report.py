@@ -116,7 +116,8 @@ class Report:
 
     def verdict(self, response: JsonObject) -> JsonObject:
         """All that is needed to report this outcome, from this process or the next."""
-        if self._boundary_open and response["outcome"] == "succeeded":
+        cleared = response["outcome"] == "succeeded" and response["result"] != {"cleared": False}
+        if self._boundary_open and cleared:
             try:
                 self._clear_steps("reset_done", "commit")
                 self._boundary_open = False
@@ -257,6 +258,9 @@ class Report:
         return False
 
     def _respond(self, response: JsonObject, *, whole: bool = True) -> str | None:
+        if said := response.get("error"):  # an earlier release journalled any code at all
+            response = _assumed.failure(self._id, said["code"], said["message"])
+
         def attempt() -> None:
             if self._seen_before and self._finished():
                 return

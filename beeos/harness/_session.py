@@ -15,6 +15,7 @@ from ..delivery._intake import Intake
 from ..errors import BeeOSError, StateError
 from ..journal._store import Journal
 from ..wire._methods import CANCEL, PROMPT
+from ._agents import Declaration
 from ._dispatch import Dispatcher
 from ._parts import Parts
 from ._roster import OUTCOMES, Roster
@@ -85,14 +86,16 @@ class Session:
         )
         shutdown.callback(journal.close)
         self._serve_health(shutdown)
+        self._services = Services(parts.transport, settings.delivery_key, journal, self._fail)
+        self._declaration = Declaration(parts, self._services.background)
         self._hold_lease(shutdown)
 
-        self._services = Services(parts.transport, settings.delivery_key, journal, self._fail)
         self._roster = roster = Roster(self._services, self._scheduler)
         self._dispatcher = Dispatcher(self._services, roster, parts.handlers, settings.grants)
         for pool in (core_of(parts.transport).senders, self._services.background):
             shutdown.callback(pool.join, 2)
             pool.keep_one()
+        shutdown.callback(self._declaration.stop.set)
         shutdown.callback(self._scheduler.close, 1.5)
         self._scheduler.start()
         self._open_sockets(shutdown)
@@ -144,7 +147,7 @@ class Session:
         for socket in parts.sockets:
             shutdown.callback(socket.stop)
             socket.reopen()
-        if self._settings.realtime:
+        if parts.wants_realtime:
             realtime.start()
         if parts.shell:
             shutdown.enter_context(parts.shell)
@@ -154,6 +157,7 @@ class Session:
             self.fatal = self.fatal or self._keeper.fatal
             self.ask_to_stop()
         self._mend_folder()
+        self._declaration.on_lease()
 
     def _mend_folder(self) -> None:
         try:

@@ -17,7 +17,7 @@ from .._process import split_command
 from ..errors import ConfigError
 from ..keys import Key
 from ..lease._identity import state_folder
-from ..wire._json import listed
+from ..wire._json import encode, listed
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST
 from ..wire._routes import base_url
 
@@ -45,6 +45,10 @@ def _instance_id(text: str) -> str:
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
+
+
+def _name(text: str) -> str | None:
+    return text or None
 
 
 def _secret(text: str) -> str:
@@ -81,7 +85,7 @@ def _switch(text: str) -> bool:
 
 
 def _setting(parse: Callable[[str], Any], help: str, default: Any = None) -> Any:
-    metadata = {"parse": parse, "help": help}
+    metadata = {"parse": parse, "help": help, "switch": parse is _switch}
     return dataclasses.field(default=default, metadata=metadata, repr=parse is not _secret)
 
 
@@ -110,7 +114,10 @@ class Settings:
     grants: str = _setting(
         choice("verify", "require", "off"), "execution grants: verify, require or off", "verify"
     )
-    realtime: bool = _setting(_switch, "hold the realtime chat socket", False)
+    agent_name: str | None = _setting(_name, "declare one agent of this name, and no other")
+    realtime: bool | None = _setting(
+        _switch, "hold the socket that Stop arrives on (default: with a prompt handler)"
+    )
     terminal: Sequence[str] | None = _setting(
         split_command, "serve this command to whoever Cloud admits to the terminal"
     )
@@ -122,6 +129,8 @@ class Settings:
     # From code only.
     key: Key | None = None
     session: requests.Session | None = None
+    agents: Sequence[Mapping[str, Any]] = ()
+    agent_sync: Mapping[str, Any] | None = None
     capabilities: Sequence[str] = ()
     fenced_retry: backoff.BackoffPolicy | None = backoff.FENCED
     handler_identity: str | None = None
@@ -192,4 +201,22 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     settings = Settings(**values)
     settings.state_dir = state_folder(settings.state_dir, settings.instance_id)
     settings.capabilities = listed(settings.capabilities)
+    settings.agents = _agents(settings)
     return settings
+
+
+def _agents(settings: Settings) -> list[Mapping[str, Any]]:
+    """`agent_name` names the first agent, unless that has a name of its own."""
+    given, name = settings.agents, settings.agent_name
+    agents: list[Any] = [given] if isinstance(given, Mapping) else list(given or [{}] * bool(name))
+    if not all(isinstance(agent, Mapping) for agent in agents):
+        raise ConfigError('agents is a list of dicts, such as [{"name": "Clerk"}]')
+    if name:
+        agents[0] = {"name": name, **agents[0]}
+    names = [agent.get("name") for agent in agents]
+    if not all(name and isinstance(name, str) and names.count(name) == 1 for name in names):
+        raise ConfigError("each of the agents needs a name of its own")
+    if agents and settings.agent_sync is not None:
+        raise ConfigError("agent_sync is the whole body, so leave out agent_name and agents")
+    encode([[dict(agent) for agent in agents], settings.agent_sync])  # refuses what is not JSON
+    return agents

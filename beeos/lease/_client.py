@@ -37,7 +37,7 @@ class Client(Face[Keeper]):
         save_identity: bool = True,
         fenced_retry: backoff.BackoffPolicy | None = backoff.FENCED,
         starvation_after: float = 60.0,
-        connection_status: Callable[[], ConnectionState] | None = None,
+        connection_status: Callable[[], ConnectionState | None] | None = None,
         contract_revision: str = CONTRACT_REVISION,
         manifest_digest: str = MANIFEST_DIGEST,
     ) -> None:

@@ -19,6 +19,8 @@ from ..wire._json import utf8
 if TYPE_CHECKING:
     from .._net.connection import Connection
 
+_OVERHEAD = 100  # counted for each message, so that tiny ones are bounded too
+
 
 class Client(Socket["Loop"]):
     """With no `url`, the gateway is asked for the bridge of `region` before each dial."""
@@ -42,7 +44,7 @@ class Client(Socket["Loop"]):
 
     def receive(self, timeout: float | None = None) -> bytes:
         """All the input that has come. Empty after `timeout`, or once the client is stopped."""
-        return self._core.take(timeout)
+        return b"".join(data for _, data in self._core.take(timeout))
 
 
 class Loop(SocketLoop):
@@ -58,15 +60,27 @@ class Loop(SocketLoop):
         super().__init__("terminal", core_of(transport), core_of(leases), reconnect)
         self._transport, self._region = transport, region
         self._url, self._auth_timeout = url and _frames.terminal_url(url), auth_timeout
-        self._received = bytearray()  # guarded by `_changed`
+        self._connection_number = 0
+        self._received: list[tuple[int, bytes]] = []  # guarded by `_changed`
 
-    def take(self, timeout: float | None) -> bytes:
+    def take(self, timeout: float | None) -> list[tuple[int, bytes]]:
+        """The messages that have come, each with the number of its connection."""
         with self._changed:
             self._changed.wait_for(lambda: self._received or self._stopped, timeout)
-            data = bytes(self._received)
-            self._received.clear()
-        self._inbox.count(-len(data))
-        return data
+            messages, self._received = self._received, []
+        self._inbox.count(-sum(len(data) + _OVERHEAD for _, data in messages))
+        return messages
+
+    def send_on(self, connection_number: int, frame: str) -> None:
+        """Queue a frame that is dropped unless it can leave on that very connection."""
+        if connection_number == self._connection_number and self.state == "connected":
+            self.enqueue((connection_number, frame), len(frame))
+
+    def _write(self, connection: Connection, item: str | bytes | tuple[int, str]) -> None:
+        if not isinstance(item, tuple):
+            connection.send(item)
+        elif item[0] == self._connection_number:
+            connection.send(item[1])
 
     def _target(self) -> tuple[str, dict[str, str]]:
         bridge = gateway.Client(self._transport, Scope(None, self._lease_over, ONCE)).bridge
@@ -82,13 +96,15 @@ class Loop(SocketLoop):
     def _receive(self, connection: Connection, message: str | bytes) -> None:
         if self.state == "connected":
             data = message.encode() if isinstance(message, str) else message
-            self._inbox.count(len(data))
-            with self._changed:
-                if not self._received:
-                    self._changed.notify_all()
-                self._received += data
+            if data:
+                self._inbox.count(len(data) + _OVERHEAD)
+                with self._changed:
+                    if not self._received:
+                        self._changed.notify_all()
+                    self._received.append((self._connection_number, data))
         elif _frames.is_auth_ok(message):
             self._expect_by = math.inf
+            self._connection_number += 1
             self._connected()
         else:
             said = trace.shown(message, [self._secret])[:300]

@@ -1,4 +1,4 @@
-"""One process on one pseudo-terminal. A thread drains its output, so a paste cannot deadlock."""
+"""One process on one pseudo-terminal. One thread feeds and drains it, so no paste deadlocks."""
 
 from __future__ import annotations
 
@@ -19,22 +19,32 @@ from .._process import child_environment, end_session
 from .._threads import join, spawn
 from ..errors import BeeOSError, LimitError
 
-_ROWS, _COLUMNS = 24, 80  # the bridge's resize frames are unpublished
+_MAX_UNTYPED = 1 << 20
+_CHECK_EVERY = 1.0  # for a process that has ended while one of its jobs keeps the terminal open
 
 
 class Pty:
-    def __init__(self, command: list[str], send: Callable[[str], None]) -> None:
-        self._send = send
-        self._closing = threading.Event()
-        self._writing = threading.Lock()  # keeps the descriptors open under a write
+    """`on_output(text)` may raise LimitError to be called again. `on_exit(code)` comes last."""
+
+    def __init__(
+        self,
+        command: list[str],
+        size: tuple[int, int],
+        on_output: Callable[[str], None],
+        on_exit: Callable[[int | None], None],
+    ) -> None:
+        self._on_output, self._on_exit = on_output, on_exit
+        self._changed = threading.Condition()  # guards the two below, and the descriptors
+        self._untyped = bytearray()
+        self._closing = False
         with contextlib.ExitStack() as opened:
-            self._closed_pipe, self._closer = os.pipe()  # readable once `close` is called
-            opened.callback(os.close, self._closed_pipe)
-            opened.callback(os.close, self._closer)
+            self._wakeups, self._waker = os.pipe()
+            opened.callback(os.close, self._wakeups)
+            opened.callback(os.close, self._waker)
             self._master, slave = os.openpty()
             opened.callback(os.close, self._master)
             with open(slave, "r+b", buffering=0) as tty:
-                fcntl.ioctl(tty, termios.TIOCSWINSZ, struct.pack("4H", _ROWS, _COLUMNS, 0, 0))
+                self.resize(size)
                 self._child = subprocess.Popen(
                     command,
                     stdin=tty,
@@ -46,53 +56,88 @@ class Pty:
                     preexec_fn=partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0),
                 )
             os.set_blocking(self._master, False)
+            os.set_blocking(self._waker, False)
             self._opened = opened.pop_all()
-        self._reader = spawn("pty-output", self._drain)
+        self._thread = spawn("pty", self._serve)
 
     @property
     def over(self) -> bool:
-        return not self._reader.is_alive() or self._child.poll() is not None
+        return self._closing or self._child.poll() is not None
 
-    def write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        with self._writing, contextlib.suppress(OSError):  # the process has gone
-            while rest and self._ready(selectors.EVENT_WRITE) and self._reader.is_alive():
-                with contextlib.suppress(BlockingIOError):
-                    rest = rest[os.write(self._master, rest) :]
+    def write(self, data: bytes, *, wait: bool) -> bool:
+        """False if the process has too much input that it has not read, and we may not `wait`."""
+        with self._changed:
+            while len(self._untyped) > _MAX_UNTYPED and not self._closing:
+                if not wait:
+                    return False
+                self._changed.wait()
+            self._untyped += data
+            self._wake()
+            return True
+
+    def resize(self, size: tuple[int, int]) -> None:
+        columns, rows = size
+        with self._changed:
+            if not self._closing:
+                fcntl.ioctl(
+                    self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0)
+                )
 
     def close(self) -> None:
-        self._closing.set()
-        os.write(self._closer, b"!")
-        join(self._reader, 1)
-        with self._writing:
-            self._opened.close()
-        if self._reader.is_alive():  # it waits for room in the socket's queue
+        with self._changed:
+            self._wake()
+            self._closing = True
+            self._changed.notify_all()
+        join(self._thread, 2)
+        if self._thread.is_alive():  # it waits for room in the socket's queue
             end_session(self._child, signal.SIGHUP, grace=0.5)
 
-    def _drain(self) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    def _wake(self) -> None:
+        if not self._closing:
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._waker, b"!")
+
+    def _serve(self) -> None:
         with contextlib.suppress(OSError, BeeOSError):  # EIO and EBADF are final, like EOF
-            while self._ready(selectors.EVENT_READ):
-                with contextlib.suppress(BlockingIOError):
-                    data = os.read(self._master, 65_536)
-                    if not data:
-                        break
-                    self._forward(decoder.decode(data))
+            self._pump()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(0 if self._closing else 0.2)  # its own exit code may be on its way
+        with self._changed:
+            self._closing = True
+            self._opened.close()
+            self._changed.notify_all()
         end_session(self._child, signal.SIGHUP, grace=0.5)
+        self._on_exit(self._child.returncode)
+
+    def _pump(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._wakeups, selectors.EVENT_READ)
+            selector.register(self._master, selectors.EVENT_READ)
+            while not self._closing:
+                with self._changed, contextlib.suppress(BlockingIOError):
+                    if self._untyped:
+                        del self._untyped[: os.write(self._master, self._untyped[:65_536])]
+                        self._changed.notify_all()
+                writing = selectors.EVENT_WRITE * bool(self._untyped)
+                selector.modify(self._master, selectors.EVENT_READ | writing)
+                ready = selector.select(_CHECK_EVERY)
+                if not ready and self.over:
+                    return
+                for key, events in ready:
+                    if events & selectors.EVENT_READ:
+                        with contextlib.suppress(BlockingIOError):
+                            data = os.read(key.fd, 65_536)
+                            if not data:
+                                return
+                            if key.fd == self._master:
+                                self._forward(decoder.decode(data))
 
     def _forward(self, text: str) -> None:
-        while text:
+        while text and not self._closing:
             try:
-                self._send(text)
-                return
+                return self._on_output(text)
             except LimitError:  # the process waits for the network, as on any terminal
-                if self._closing.wait(0.5):
-                    return
-
-    def _ready(self, event: int) -> bool:
-        if not self._closing.is_set():
-            with selectors.DefaultSelector() as selector:
-                selector.register(self._master, event)
-                selector.register(self._closed_pipe, selectors.EVENT_READ)
-                selector.select()
-        return not self._closing.is_set()
+                with self._changed:
+                    self._changed.wait(0.5)
+        return None

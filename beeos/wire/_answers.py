@@ -50,9 +50,17 @@ def history_page(answer: Any) -> HistoryPage:
     if not isinstance(answer, dict) or "messages" not in answer:
         raise ProtocolError("the answer has no list 'messages'")
     page = {"messages": [], "has_more": False, **present_fields(answer)}
-    page["messages"] = [message(row) for row in need(page, "messages", list)]
-    counters = ("latest_offset", "history_generation", "history_boundary_offset")
-    return cast(HistoryPage, _with_counters(page, *counters))
+    _with_counters(page, "latest_offset", "history_generation", "history_boundary_offset")
+    rows = [row for row in map(message, need(page, "messages", list)) if not _is_cleared(row, page)]
+    page["messages"] = sorted(rows, key=lambda row: int(row.get("offset", 0)))
+    return cast(HistoryPage, page)
+
+
+def _is_cleared(row: Message, page: dict[str, Any]) -> bool:
+    if "history_generation" in row and "history_generation" in page:
+        return int(row["history_generation"]) != int(page["history_generation"])
+    boundary = int(page.get("history_boundary_offset", 0))
+    return 0 < int(row.get("offset", 0)) <= boundary
 
 
 def realtime_token(answer: Any, instance_id: str) -> RealtimeToken:

@@ -6,6 +6,7 @@ lists each. With `_assumed_grants`, this is where a correction from the hosted C
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +26,16 @@ NO_SUCH_ROUTE = (400, 404, 405, 501)  # what stands in front of Cloud says of a 
 RUN_FORBIDDEN = (403, 409)  # to runs/start: the prompt must not run
 RESPONSE_REFUSED = (400, 404, 409, 410, 422)  # to the final response: for good
 
+ERROR_CODES = (
+    "AGENT_DEFAULT_MODEL_NOT_CONFIGURED", "COMMAND_EXPIRED", "CONTRACT_VERSION_MISMATCH",
+    "CONVERSATION_CLEARING", "HISTORY_GENERATION_MISMATCH", "IDEMPOTENCY_CONFLICT",
+    "INSTANCE_EPOCH_MISMATCH", "INSTANCE_OFFLINE", "INVALID_EXECUTION_GRANT", "INVALID_INVOCATION",
+    "METHOD_NOT_SUPPORTED", "OPERATION_CANCELLED", "OPERATION_NOT_CANCELLABLE",
+    "OPERATION_NOT_FOUND", "OUTCOME_UNKNOWN", "PROJECTION_BLOCKED", "PROJECTION_PENDING",
+    "RUNTIME_EXECUTION_FAILED", "UNAUTHORIZED_PUBLISHER", "UNAUTHORIZED_TARGET", "USE_AGENTS_API",
+)  # fmt: skip
+
+_CONVERSATION_NAMES = ("runtimeConversationUid", "runtimeSessionKey")
 _PART_FIELDS = {kind.__annotations__["type"].__args__[0]: kind for kind in get_args(Part)}
 
 
@@ -72,7 +83,7 @@ def invocation(message: Any) -> Invocation:
         raise ProtocolError("the delivery names no operationId")
     method, params = request_of(record)
     found = Invocation(operation_id, _id(method) or "", as_object(params), record)
-    found.conversation_id = _id(found.params.get("conversationId"))
+    found.conversation_id = next(iter(conversation_names(found)), None)
     if method == PROMPT and found.conversation_id:
         found.reply_id = _id(found.params.get("replyMessageId"))
     try:
@@ -112,10 +123,14 @@ def _check_params(found: Invocation, params: Any) -> None:
             "a centralChat prompt is answered through routes outside the harness contract",
         )
     required: list[tuple[str, ...]] = []
-    if found.method in (PROMPT, CANCEL, CLEAR):
-        required += [("conversationId",)]
+    needs_conversation = found.method == CLEAR or (
+        found.method == CANCEL and not cancel_target(params)
+    )
+    if needs_conversation and not found.conversation_id:
+        raise ProtocolError("neither params.conversationId nor the context names a conversation")
     if found.method == PROMPT:
-        required += [("replyMessageId",), ("taskRequestMessageId",), ("runtimeRunId", "taskId")]
+        required += [("conversationId",), ("replyMessageId",), ("taskRequestMessageId",)]
+        required += [("runtimeRunId", "taskId")]
         if not isinstance(params.get("parts") or [], list):
             raise ProtocolError("params.parts must be a list")
     for names in required:
@@ -124,6 +139,17 @@ def _check_params(found: Invocation, params: Any) -> None:
     texts = {CANCEL: cancel_target(params), "session/set_model": params.get("modelOverrideId")}
     if not isinstance(texts.get(found.method), (str, type(None))):
         raise ProtocolError(f"the id that {found.method} names must be text or null")
+
+
+def conversation_names(found: Invocation) -> list[str]:
+    """Its conversation's id, and then the names that the command's context has for it."""
+    named = as_object(_context(found).get("conversation"))
+    names = found.params.get("conversationId"), *map(named.get, _CONVERSATION_NAMES)
+    return [name for name in map(_id, names) if name]
+
+
+def _context(found: Invocation) -> JsonObject:
+    return as_object(as_object(found.record.get("command")).get("context"))
 
 
 def prompt_text(params: JsonObject) -> str:
@@ -152,12 +178,11 @@ def prompt_ids(found: Invocation) -> list[Any]:
 
 
 def run_of(found: Invocation) -> Run:
-    context = as_object(as_object(found.record.get("command")).get("context"))
     return {
         "operationId": found.operation_id,
         "requestMessageId": str(found.record.get("requestMessageId") or ""),
         "conversationId": str(found.conversation_id),
-        "historyGeneration": str(context.get("historyGeneration") or 0),
+        "historyGeneration": str(_context(found).get("historyGeneration") or 0),
         "runtimeRunId": str(first(found.params, "runtimeRunId", "taskId")),
     }
 
@@ -189,7 +214,18 @@ def started(now: float) -> JsonObject:
 
 
 def progress(phase: str, current: float | None, total: float | None) -> JsonObject:
-    return present(phase=phase, current=current, total=total)
+    """A count that Cloud would refuse is left out, and costs only itself."""
+    counts = {"current": current, "total": total}
+    fit = {k: v for k, v in counts.items() if type(v) in (int, float) and 0 <= (v or 0) < math.inf}
+    return {"phase": str(phase) or "working", **fit}
+
+
+def result_of(method: str, result: Any, took_effect: bool) -> Any:
+    """A cancel and a clear answer in a fixed shape, unless their handler gives JSON of its own."""
+    name = {CANCEL: "cancelled", CLEAR: "cleared"}.get(method)
+    if name and (result is None or isinstance(result, bool)):
+        return {name: took_effect if result is None else result}
+    return result
 
 
 def success(result: Any) -> JsonObject:
@@ -197,6 +233,12 @@ def success(result: Any) -> JsonObject:
 
 
 def failure(operation_id: str, code: str, message: str) -> JsonObject:
+    if code.upper() not in ERROR_CODES:
+        code, message = (
+            "RUNTIME_EXECUTION_FAILED",
+            code if message == code else f"{code}: {message}",
+        )
+    code = code.upper()
     outcome = {
         "OPERATION_CANCELLED": "cancelled",
         "COMMAND_EXPIRED": "expired",
@@ -227,8 +269,8 @@ def ending_for(response: JsonObject) -> Ending:
 
 
 def ending_of(row: Message) -> Ending | None:
-    state = row.get("state", "streaming")
-    return None if state == "streaming" else Ending(state, row.get("stop_reason", "end_turn"))
+    state = row.get("state") or "completed"
+    return None if state == "streaming" else Ending(state, row.get("stop_reason") or "end_turn")
 
 
 def is_page(body: str) -> bool:

@@ -15,7 +15,7 @@ runtimeRegister POST /api/v1/runtime/registrations
 runtimeHeartbeat POST /api/v1/runtime/registrations/{}/heartbeat
 agentGet GET /api/v1/agents/{}
 agentUpdate PATCH /api/v1/agents/{}
-agentSync POST /api/v1/agents/sync
+agentSync POST /api/v1/agents/sync again
 agentFilesList GET /api/v1/agent/files
 agentFilePresign POST /api/v1/agent/files/presign
 agentFileConfirm POST /api/v1/agent/files/confirm
@@ -83,6 +83,7 @@ class Route(NamedTuple):
     service: str  # "gateway" or "message"
     auth: str  # "signed", "lease" or "none"
     repeatable: bool
+    accept: str = "application/json"
 
     def fill(self, *ids: str) -> str:
         return self.path.format(*map(_segment, ids))
@@ -107,7 +108,8 @@ def raw_route(method: str, path: str, service: str, auth: str, idempotent: bool)
     if not path.startswith("/") or "?" in path or "#" in path:
         raise ConfigError("a path starts with / and has no ? or #; pass a query as query=")
     path = _requote(path)
-    return Route(f"{method} {path}", method, path, service, auth, idempotent or method == "GET")
+    repeatable = idempotent or method == "GET"
+    return Route(f"{method} {path}", method, path, service, auth, repeatable, "*/*")
 
 
 def base_url(text: str) -> str:

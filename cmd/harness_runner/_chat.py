@@ -40,10 +40,14 @@ def main(args: argparse.Namespace) -> int:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="beeos-chat-"))
         cloud = stack.enter_context(Testbed(Path(folder)))
         os.environ.update(cloud.environment)  # for a vendored SDK, or clients made at import
-        harness = load_agent(args, {**args.flags, **cloud.settings}, _built_in)
+        has_sockets = importlib.util.find_spec("websockets")
+        usual = (
+            {} if has_sockets else {"realtime": _command.settings.from_variables("realtime") or 0}
+        )
+        harness = load_agent(args, {**usual, **args.flags, **cloud.settings}, _built_in)
         settings = _command.settings_of(harness)
         sockets = settings.realtime or settings.terminal
-        if sockets and not importlib.util.find_spec("websockets"):
+        if sockets and not has_sockets:
             install = f"{sys.executable} -m pip install '.[local]'"
             raise ConfigError(
                 f"the local cloud's sockets need websockets; in a clone, run {install}"

@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif args.command == "keygen":
             _keygen(args)
         else:  # imported late, so that `run` never loads the local cloud
-            return int(importlib.import_module(f"._{args.command}", __package__).main(args))
+            name = "report" if getattr(args, "report", None) else args.command
+            return int(importlib.import_module(f"._{name}", __package__).main(args))
     except BeeOSError as error:
         for line in str(error).splitlines():
             print(f"harness-runner: {line}", file=sys.stderr)
@@ -97,7 +98,18 @@ def _parser() -> argparse.ArgumentParser:
     keygen.add_argument("path", nargs="?", help="default: $BEEOS_KEY_FILE, or beeos-key.json")
     keygen.add_argument("--key-file", metavar="PATH", help="the same as path")
 
-    doctor = command("doctor", "check a set-up and say what to fix", "It never registers.")
+    doctor = command(
+        "doctor",
+        "check a set-up and say what to fix",
+        "It never registers, unless it is asked for a report.",
+    )
+    doctor.add_argument(
+        "--report",
+        nargs="?",
+        const="beeos-report.txt",
+        metavar="FILE",
+        help="take the lease, serve your test messages, and write which assumed shapes Cloud took",
+    )
     _add_settings(doctor)
     return parser
 
@@ -124,7 +136,11 @@ def _add_settings(parser: argparse.ArgumentParser, without: Sequence[str] = ()) 
         if name not in without:
             usual = f" (default: {default})" if default else ""
             kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
-            if default is False:
+            if name in settings.FIELDS and settings.FIELDS[name].metadata["switch"]:
                 kind = {"action": "store_const", "const": "1"}
+                off = settings.flag(f"no_{name}")
+                group.add_argument(
+                    off, dest=name, action="store_const", const="0", help="turn it off"
+                )
             help = f"{help}{usual} [{', '.join(settings.variables(name))}]"
             group.add_argument(settings.flag(name), help=help, **kind)

@@ -66,6 +66,8 @@ def main(args: argparse.Namespace) -> int:
 def _check_settings(given: dict[str, object]) -> _Findings:
     settings = _settings.resolve(given)
     yield "ok", f"instance {settings.instance_id}"
+    if not settings.agent_name:
+        yield "ok", "no agent is declared here; if nobody can address yours, set --agent-name"
     for url in map(urlsplit, (settings.gateway_url, settings.message_url)):
         if url.scheme == "http" and not _command.is_loopback(url.hostname or ""):
             yield "warn", f"{url.netloc} is plain http, so credentials travel in the clear"

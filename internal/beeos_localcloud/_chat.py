@@ -39,8 +39,8 @@ class Conversation:
 
 
 class Chat:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, newest_first: bool) -> None:
+        self._world, self.newest_first = world, newest_first
         self.conversations: dict[str, Conversation] = {}
         self._sessions: dict[str, str] = {}
         self.on_created: Callable[[Json], object] = lambda row: None
@@ -80,6 +80,17 @@ class Chat:
             self.on_created(message.row)
         return message
 
+    def ask(self, text: str, sender: str) -> Json:
+        """Another agent's request, in a channel of its own."""
+        channel = self.open(new_id(), [sender, self._world.instance_id])
+        content = {"message": text, "channel_id": channel.fields["id"]}
+        given = {"type": "agent_request", "content": {**content, "metadata": {"protocol": "a2a"}}}
+        return self.add(channel, new_id(), sender, given).row
+
+    def answers(self, row: Json) -> list[Json]:
+        messages = self.conversations[row["conversation_id"]].messages.values()
+        return [each.row for each in messages if each.fields.get("reply_to") == row["id"]]
+
     @leased("runtimeConversationSync", "POST /conversations")
     def sync(self, request: Request) -> Json:
         body = request.fields(
@@ -98,10 +109,15 @@ class Chat:
     def history(self, request: Request, conversation_id: str) -> Json:
         conversation = self.conversation(conversation_id)
         cursor, limit = request.query.get("cursor", "0"), request.query.get("limit", "50")
-        if not (cursor.isdecimal() and limit.isdecimal() and int(limit)):
+        if not (cursor.isdecimal() and limit.isdecimal() and 1 <= int(limit) <= 100):
             raise Refusal(400, "invalid_argument", "bad cursor or limit")
-        after = max(int(cursor), conversation.boundary_offset)
-        rest = [each for each in conversation.messages.values() if each.fields["offset"] > after]
+        after, before = conversation.boundary_offset, conversation.offset + 1
+        if self.newest_first:
+            before = int(cursor) or before
+        else:
+            after = max(after, int(cursor))
+        rest = [m for m in conversation.messages.values() if after < m.fields["offset"] < before]
+        rest = rest[::-1] if self.newest_first else rest
         page, more = [each.row for each in rest[: int(limit)]], len(rest) > int(limit)
         return {
             "messages": page,

@@ -28,7 +28,7 @@ from ._records import Operation
 from ._router import Router
 from ._server import Server
 from ._sockets import Sockets, send_to_all
-from ._terminal import Terminal
+from ._terminal import Terminal, TerminalView
 
 __all__ = ["LocalCloud", "Operation"]
 
@@ -39,7 +39,8 @@ class LocalCloud:
     """Serves on loopback between `start()` and `stop()`. Times are seconds.
 
     `grants` defaults to whether `cryptography` is installed. `clock_offset` moves Cloud's clock.
-    `port` is the gateway's; the other services take free ones.
+    `port` is the gateway's; the other services take free ones. `newest_first` turns the order
+    of history pages around, since Cloud has not published it.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class LocalCloud:
         clock_offset: float = 0,
         tls: ssl.SSLContext | None = None,
         port: int = 0,
+        newest_first: bool = False,
     ) -> None:
         self.instance_id = f"inst_{secrets.token_hex(12)}"
         self.conversation_id = new_id()
@@ -59,7 +61,7 @@ class LocalCloud:
         self._auth = Auth(world)
         self._leases = Leases(world, self._auth, lease_ttl)
         self._operations = Operations(world, self._leases, redelivery_after)
-        self._chat = Chat(world)
+        self._chat = Chat(world, newest_first)
         self._chat.open(self.conversation_id)
         self._control = Control(world, self._leases, self._operations, self._chat)
         self._gateway = Gateway(world, self._leases, self._chat)
@@ -149,18 +151,51 @@ class LocalCloud:
             )
             return self._queue("session/prompt", params, deadline, reply)
 
-    def call(self, method: str, params: Any = None, *, deadline: float = 600) -> Operation:
-        """Queue a runtime method. A session/* call with no conversationId gets the default one."""
+    def call(
+        self,
+        method: str,
+        params: Any = None,
+        *,
+        deadline: float = 600,
+        conversation_id: str | None = None,
+    ) -> Operation:
+        """Queue a runtime method. A session/* call with no conversationId gets the default one.
+
+        With `conversation_id`, only the command's context names the conversation.
+        """
         params = {} if params is None else params
-        if method.startswith("session/") and isinstance(params, dict):
+        if method.startswith("session/") and isinstance(params, dict) and not conversation_id:
             params = {"conversationId": self.conversation_id, **params}
-        return self._queue(method, params, deadline, None)
+        return self._queue(method, params, deadline, None, conversation_id)
 
     def cancel(self, prompt: Operation) -> Operation:
         target = {"targetMessageId": prompt.params["taskRequestMessageId"]}
         return self.call(
             "session/cancel", {"conversationId": prompt.params["conversationId"], **target}
         )
+
+    def press_stop(self, prompt: Operation) -> None:
+        """Cancel a prompt as the Stop button does, with a row on the realtime socket."""
+        row = {"type": "chat_cancel", "reply_to": prompt.params["taskRequestMessageId"]}
+        with self._world.changed:
+            conversation = self._chat.open(prompt.params["conversationId"])
+            self._chat.add(conversation, new_id(), "user", {**row, "content": None, "state": ""})
+
+    def ask(self, text: str, *, sender: str = "agent:other") -> Json:
+        """Send a request as another agent would, and return its row for `answers`."""
+        with self._world.changed:
+            return self._chat.ask(text, sender)
+
+    def answers(self, request: Json) -> list[Json]:
+        with self._world.changed:
+            return self._chat.answers(request)
+
+    def open_terminal(self, **fields: Any) -> TerminalView:
+        """Open a terminal that speaks frames, and wait for the first answer."""
+        view = self._terminal.view(new_id())
+        view.send("open", **fields)
+        self.wait_until(lambda: view.frames)
+        return view
 
     def add_file(self, data: bytes, name: str, mime_type: str = "application/octet-stream") -> str:
         """Put a file in storage, and return its id."""
@@ -215,6 +250,11 @@ class LocalCloud:
     def events(self) -> list[Json]:
         with self._world.changed:
             return list(self._gateway.events)
+
+    @property
+    def agents(self) -> list[Json]:
+        """The agents of the last sync, as they were declared."""
+        return list(self._gateway.declared)
 
     @property
     def epoch(self) -> int:
@@ -275,9 +315,16 @@ class LocalCloud:
                 vars(self._leases.live).update(changes)
             self._world.changed.notify_all()
 
-    def _queue(self, method: str, params: Any, deadline: float, reply: Message | None) -> Operation:
+    def _queue(
+        self,
+        method: str,
+        params: Any,
+        deadline: float,
+        reply: Message | None,
+        named: str | None = None,
+    ) -> Operation:
         with self._world.changed:
-            named = params.get("conversationId") if isinstance(params, dict) else None
+            named = params.get("conversationId", named) if isinstance(params, dict) else named
             conversation = self._chat.open(named) if isinstance(named, str) else None
             lease = self._leases.latest
             record = _records.record(self._world, lease, method, params, conversation, deadline)

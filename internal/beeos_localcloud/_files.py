@@ -69,6 +69,9 @@ class Files:
     @route("runtimeInputFilesResolve", _OPERATION + "input-files/resolve", "gateway", "lease")
     def resolve_input(self, request: Request, operation_id: str) -> Json:
         self._operations.granted(request, operation_id)
+        body = request.fields(optional="fileId fileIds")
+        if "fileIds" in body:
+            return {"files": [self.resolve(request, name) for name in body["fileIds"]]}
         return self.resolve(request, request.fields(fileId=str)["fileId"])
 
     @route("runtimeResourceRedeem", _OPERATION + "resources/*/*/redeem", "gateway", "signed")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections import deque
+from typing import Any
 
 from ._chat import Chat
 from ._core import Answer, Json, Refusal, Request, World, dumps, found, new_id, signed
@@ -15,6 +16,8 @@ class Gateway:
         self._world, self._leases, self._chat = world, leases, chat
         self.agent_id = new_id()
         self.agents = {self.agent_id: _agent(self.agent_id, "local")}
+        self.declared: list[Json] = []
+        self._asked: dict[str, Json] = {}  # each task's request row
         self.events: deque[Json] = deque(maxlen=10_000)
         self._tasks: dict[str, Json] = {}
         self._automations: dict[str, Json] = {}
@@ -23,15 +26,24 @@ class Gateway:
     @signed("agentSync", "POST /agents/sync")
     def sync(self, request: Request) -> Json:
         declared = request.fields(agents=list)["agents"]
-        if not all(isinstance(each, dict) and "name" in each for each in declared):
-            raise Refusal(400, "invalid_argument", "each agent needs a name")
+        names = [_checked_agent(each)["name"] for each in declared]
+        if len(set(names)) != len(names):
+            raise Refusal(400, "invalid_argument", "two agents have the same name")
         ids = {agent["name"]: agent["id"] for agent in self.agents.values()}
+        active = {agent["name"] for agent in self.agents.values() if agent["active"]}
         for agent in self.agents.values():
             agent["active"] = False
         for each in declared:
             name = ids.get(each["name"]) or each.get("id") or new_id()
-            self.agents.setdefault(name, _agent(name, each["name"])).update(each, active=True)
-        return {"agents": [agent for agent in self.agents.values() if agent["active"]]}
+            agent = self.agents.setdefault(name, _agent(name, each["name"]))
+            agent.update(each, active=True, version=agent["version"])  # ours is for If-Match
+        self.declared = declared
+        return {
+            "agents": [agent for agent in self.agents.values() if agent["active"]],
+            "created": len(set(names) - ids.keys()),
+            "updated": len(set(names) & ids.keys()),
+            "deactivated": len(active - set(names)),
+        }
 
     @signed("agentGet", "GET /agents/*")
     def agent(self, request: Request, agent_id: str) -> Json:
@@ -65,11 +77,15 @@ class Gateway:
             return _rpc(call, None)
         task = {"id": new_id(), "agentId": agent_id, "state": "submitted", "input": call["params"]}
         self._tasks[task["id"]] = task
+        self._asked[task["id"]] = self._chat.ask(_text_of(call["params"]), "agent:caller")
         return _rpc(call, task)
 
     @signed("a2aTaskGet", "GET /a2a/tasks/*")
     def task(self, request: Request, task_id: str) -> Json:
         task: Json = found(self._tasks, task_id, "task")
+        for row in self._chat.answers(self._asked[task_id]) if task["state"] == "submitted" else ():
+            state = "completed" if row["type"] == "agent_reply" else "failed"
+            task.update(state=state, result=row["body"])
         return task
 
     @signed("a2aTaskComplete", "POST /a2a/tasks/*/complete")
@@ -148,6 +164,22 @@ class Gateway:
 
 def _agent(agent_id: str, name: str) -> Json:
     return {"id": agent_id, "name": name, "version": 1, "active": True}
+
+
+def _checked_agent(agent: Any) -> Json:
+    if not (isinstance(agent, dict) and isinstance(agent.get("name"), str) and agent["name"]):
+        raise Refusal(400, "invalid_argument", "each agent needs a name")
+    kinds = {"description": str, "capabilities": dict, "skills": list}
+    typed = all(isinstance(agent.get(name, kind()), kind) for name, kind in kinds.items())
+    if not (typed and all(type(able) is bool for able in agent.get("capabilities", {}).values())):
+        raise Refusal(400, "invalid_argument", "a field of an agent has the wrong type")
+    return agent
+
+
+def _text_of(params: Any) -> str:
+    message = params.get("message", params) if isinstance(params, dict) else None
+    parts = message.get("parts", [message]) if isinstance(message, dict) else []
+    return "\n".join(str(part.get("text", "")) for part in parts)
 
 
 def _object(request: Request) -> Json:

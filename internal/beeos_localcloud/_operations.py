@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any, Callable
@@ -12,6 +13,15 @@ from ._core import Json, Refusal, Request, World, exactly, found, leased, new_id
 from ._leases import Leases
 
 _FAILURES = ("failed", "cancelled", "expired", "outcome_unknown")
+_CODES = re.findall(
+    r"\w+",
+    """AGENT_DEFAULT_MODEL_NOT_CONFIGURED COMMAND_EXPIRED CONTRACT_VERSION_MISMATCH
+    CONVERSATION_CLEARING HISTORY_GENERATION_MISMATCH IDEMPOTENCY_CONFLICT INSTANCE_EPOCH_MISMATCH
+    INSTANCE_OFFLINE INVALID_EXECUTION_GRANT INVALID_INVOCATION METHOD_NOT_SUPPORTED
+    OPERATION_CANCELLED OPERATION_NOT_CANCELLABLE OPERATION_NOT_FOUND OUTCOME_UNKNOWN
+    PROJECTION_BLOCKED PROJECTION_PENDING RUNTIME_EXECUTION_FAILED UNAUTHORIZED_PUBLISHER
+    UNAUTHORIZED_TARGET USE_AGENTS_API""",
+)
 
 
 @dataclass
@@ -164,7 +174,10 @@ def _check_payload(kind: str, payload: Json, operation_id: str) -> None:
     if kind == "runtime_operation_started":
         exactly(payload, claimedAt=str, executionMode=str)
     elif kind == "runtime_operation_progress":
-        exactly(payload, optional="current total", phase=str)
+        counts = [payload.get(name, 0) for name in ("current", "total")]
+        phase = exactly(payload, optional="current total", phase=str)["phase"]
+        if not (phase and all(type(count) in (int, float) and count >= 0 for count in counts)):
+            raise Refusal(400, "invalid_argument", "an empty phase, or a count that is no count")
     elif kind != "runtime_rpc_response":
         raise Refusal(400, "invalid_argument", "unknown message type")
     elif payload.get("outcome") == "succeeded":
@@ -177,5 +190,7 @@ def _check_payload(kind: str, payload: Json, operation_id: str) -> None:
             payload["outcome"],
             operation_id,
         )
+        if error["code"] not in _CODES or error["retryMode"] not in ("none", "resume", "resubmit"):
+            raise Refusal(400, "invalid_argument", "an unknown code or retryMode")
         if payload["outcome"] not in _FAILURES or not consistent:
             raise Refusal(400, "invalid_argument", "the error does not fit its outcome")

@@ -70,6 +70,8 @@ class Router:
 
     def _admitted(self, request: Request, kind: str, path: str) -> Request:
         scheme, _, credential = request.headers.get("authorization", "").partition(" ")
+        if not re.search(r"\*/\*|/json|/event-stream", request.headers.get("accept", "*/*")):
+            raise Refusal(406, "not_acceptable", "Accept allows nothing that this route answers")
         if kind == "signed":
             self._auth.check_request(request.method, path, request.body, request.headers)
         elif kind == "lease":

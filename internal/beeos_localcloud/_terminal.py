@@ -8,10 +8,54 @@ from typing import Any
 from ._auth import Auth
 from ._core import Json, Refusal, Request, exactly, signed
 from ._leases import Leases
-from ._sockets import Endpoint, Sockets
+from ._sockets import Endpoint, Sockets, send_to_all
 
 _AUTHORITY = ("runtimeLeaseCredential", "handlerIdentity", "runtimeEpoch", "leaseId")
 _SCREEN = 64 << 20
+_FIELDS: dict[str, tuple[str, dict[str, type]]] = {
+    "terminal.opened": ("columns rows", {"resumed": bool}),
+    "terminal.output": ("truncated", {"data": str, "encoding": str}),
+    "terminal.exit": ("exitCode", {}),
+    "terminal.error": ("", {"code": str, "message": str}),
+    "terminal.pong": ("", {}),
+}
+
+
+class TerminalView:
+    """The caller's side of one terminal that speaks frames.
+
+    `frames` has all that came. `text` has the output, less what a caller drops by its sequence.
+    """
+
+    def __init__(self, endpoint: Endpoint, terminal_id: str) -> None:
+        self._endpoint, self._sent = endpoint, 0
+        self.id, self.text, self.last_sequence = terminal_id, "", 0
+        self.frames: list[Json] = []
+
+    def send(self, kind: str, **fields: Any) -> None:
+        """Send `terminal.KIND` once the harness is connected."""
+        self._sent += 1
+        head = {"type": f"terminal.{kind}", "protocolVersion": 1, "clientId": "local"}
+        frame = {**head, "terminalId": self.id, "clientSequence": str(self._sent), **fields}
+        send_to_all(
+            self._endpoint.wait(lambda: list(self._endpoint.connections)), json.dumps(frame)
+        )
+
+    def type(self, keys: str) -> None:
+        self.send("input", data=keys, encoding="utf8")
+
+    def resume(self) -> None:
+        self.send("resume", lastServerSequence=str(self.last_sequence))
+
+    def receive(self, frame: Json) -> None:
+        """A frame that breaks the protocol raises, which costs the harness its connection."""
+        optional, required = _FIELDS[frame["type"]]
+        head = dict.fromkeys(("type", "clientId", "terminalId", "sequence"), str)
+        exactly(frame, optional=optional, protocolVersion=int, **head, **required)
+        self.frames.append(frame)
+        if int(frame["sequence"]) > self.last_sequence:
+            self.last_sequence = int(frame["sequence"])
+            self.text += frame.get("data", "")
 
 
 class Terminal(Endpoint):
@@ -21,10 +65,15 @@ class Terminal(Endpoint):
         super().__init__(sockets)
         self._auth, self._leases = auth, leases
         self.screen = bytearray()
+        self.views: dict[str, TerminalView] = {}  # by terminal id
 
     @signed("bridgeConfigGet", "GET /bridge/config")
     def config(self, request: Request) -> Json:
         return {"url": self._sockets.url, "region": request.query.get("region", "local")}
+
+    def view(self, terminal_id: str) -> TerminalView:
+        with self._world.changed:
+            return self.views.setdefault(terminal_id, TerminalView(self, terminal_id))
 
     def serve(self, connection: Any) -> None:
         try:
@@ -36,8 +85,12 @@ class Terminal(Endpoint):
         self.welcome(connection)
         for data in connection:
             with self._world.changed:
-                self.screen += data.encode() if isinstance(data, str) else data
-                del self.screen[:-_SCREEN]
+                if isinstance(data, str) and data.startswith('{"type":"terminal.'):
+                    frame = json.loads(data)
+                    self.view(str(frame.get("terminalId"))).receive(frame)
+                else:
+                    self.screen += data.encode() if isinstance(data, str) else data
+                    del self.screen[:-_SCREEN]
                 self._world.changed.notify_all()
 
     def _check(self, frame: Any) -> None:

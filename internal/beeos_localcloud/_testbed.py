@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import math
 from pathlib import Path
 from typing import Any, Callable
 
-from beeos import Harness, backoff, keygen
-from beeos._command import settings_of
+from beeos import BeeOSError, Harness, backoff, keygen
+from beeos._command import is_dialling, settings_of
 from harness_runner._target import load_target
 
 from ._cloud import LocalCloud
@@ -58,6 +59,9 @@ class Testbed(LocalCloud):
                 'or pass its name, as in serve("bot:harness")'
             )
         self._harnesses.enter_context(harness).lease.wait(20)
+        if is_dialling(harness) and importlib.util.find_spec("websockets"):
+            with contextlib.suppress(BeeOSError):  # so that a Stop pressed at once is heard
+                harness.realtime.wait(2)
         return harness
 
     def stop(self) -> None:

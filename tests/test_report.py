@@ -1,0 +1,37 @@
+"""`doctor --report`."""
+
+import os
+import re
+import subprocess
+
+from support import PATIENCE, RUN_FINISH, runner
+
+
+def test_a_report_says_what_cloud_took_and_holds_nothing_private(cloud, spawn, tmp_path):
+    cloud.inject(RUN_FINISH, status=422, code="unknown_field", message="my-secret-words", times=99)
+    process = spawn("doctor", "--report", "--agent-name", "Clerk", stdout=subprocess.PIPE)
+    assert b"takes the instance's lease" in process.stdout.readline()
+    cloud.wait_until(lambda: cloud._realtime.connections and cloud.agents)
+    first, second = cloud.prompt("my-secret-words").wait(), cloud.prompt("more")
+    cloud.wait_until(lambda: second.text)
+    cloud.press_stop(second)
+    second.wait()
+    file_id = cloud.add_file(b"my-secret-words", "my-secret-words.txt")
+    cloud.prompt("file", attachments=[{"type": "file", "blobRef": file_id}])
+    assert process.wait(PATIENCE) == 0
+    text = (tmp_path / "beeos-report.txt").read_text()
+    found = {name: verdict for verdict, name in re.findall(r"^(\w.{8})  (.*)", text, re.M)}
+    assert [name for name in found if found[name].strip() == "refused"] == ["runs/finish"]
+    assert "422 unknown_field" in text and found["terminal frames"].strip() == "not seen"
+    for name in ("agent sync", "Stop as a chat_cancel row", "attachment as a file id", "file part"):
+        assert found[name] == "confirmed"
+    private = [*cloud._leases.latest.credentials, *first._ledger.grants, *cloud._realtime._tokens]
+    assert not [each for each in [*private, "my-secret", "Clerk", "inst_"] if each in text]
+    assert not re.search(r"[0-9a-f]{8}-", text)
+
+
+def test_it_refuses_beside_a_live_harness(cloud, tmp_path):
+    cloud.serve(print)
+    done = runner("doctor", "--report", cwd=tmp_path, env={**os.environ, **cloud.environment})
+    assert done.returncode == 1 and "a harness is running" in done.stderr
+    assert len(cloud.requests("runtimeRegister")) == 1
