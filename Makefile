@@ -13,7 +13,7 @@ demo: $(VENV)/.plain ## chat with an agent through the local cloud (ARGS=bot.py:
 	@$(BIN)/harness-runner chat $(ARGS)
 
 test: $(VENV)/.dev ## run the tests (ARGS go to pytest)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 3 $(ARGS)
 
 lint: $(VENV)/.dev ## run ruff and strict mypy
 	$(BIN)/ruff check .
@@ -21,7 +21,7 @@ lint: $(VENV)/.dev ## run ruff and strict mypy
 	$(BIN)/mypy
 
 golden: $(VENV)/.dev ## rewrite testdata/golden from what the code sends; review the diff
-	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -q tests/test_wire.py tests/test_routes.py
+	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -q tests/test_wire.py tests/test_routes.py tests/test_contract.py tests/test_terminal_frames.py
 
 chaos: $(VENV)/.dev ## check the guarantees over 10,000 operations under faults (ARGS=--help)
 	$(INTERNAL) chaos $(ARGS)
@@ -47,19 +47,23 @@ bundle: $(BIN)/python ## build dist/bundle, wheels that install with --no-index
 clean: ## remove the virtual environments and build output
 	rm -rf .venv .venv-* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
+# Runs a command, and shows its output only if it fails.
+QUIETLY = @out=$$($(1) 2>&1) || { printf '%s\n' "$$out" >&2; exit 1; }
+
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
-	$(PIP) install --upgrade pip
+	@echo "Setting up $(VENV), once" >&2
+	$(call QUIETLY,$(PYTHON) -m venv $(VENV))
+	$(call QUIETLY,$(PIP) install --upgrade pip)
 
 $(VENV)/.plain: setup.cfg | $(BIN)/python
-	$(PIP) install -e .
+	$(call QUIETLY,$(PIP) install -e .)
 	@touch $@
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python
-	$(PIP) install -e '.[dev]' $(PINS)
+	$(call QUIETLY,$(PIP) install -e '.[dev]' $(PINS))
 	@touch $@ $(VENV)/.plain
 
 # Without sniffio, httpx retries a failing import on every call and the peer is twice as slow.
 $(VENV)/.peer: $(VENV)/.dev
-	$(PIP) install beeos-cloud-harness-sdk==1.0.0 sniffio
+	$(call QUIETLY,$(PIP) install beeos-cloud-harness-sdk==1.0.0 sniffio)
 	@touch $@

@@ -11,6 +11,7 @@ from ._net.clock import steady
 from ._net.scope import ONCE, Scope
 from ._net.trace import TRACE
 from ._net.transport import Transport
+from ._paths import expand
 from ._process import child_environment, end_session, split_command
 from .errors import BeeOSError, StateError
 from .harness import Call, Harness
@@ -24,7 +25,7 @@ from .wire._types import Message
 
 __all__ = [
     "TRACE", "child_environment", "end_session", "format_time", "is_loopback", "load_identity",
-    "settings", "split_command", "utf8",
+    "expand", "settings", "split_command", "utf8",
 ]  # fmt: skip
 
 _TIMEOUT = 5.0

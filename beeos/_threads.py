@@ -9,6 +9,8 @@ import time
 from collections import deque
 from typing import Any, Callable, Iterable
 
+from ._callbacks import check_result
+
 log = logging.getLogger("beeos")
 
 _IDLE_LIFETIME = 60.0
@@ -37,7 +39,7 @@ def join(thread: threading.Thread | None, timeout: float) -> None:
 def call_each(listeners: Iterable[Callable[..., object]], *args: Any) -> None:
     for listener in listeners:
         try:
-            listener(*args)
+            check_result(listener(*args))
         except BaseException:  # sys.exit() in user code must not take our thread with it
             log.exception("%s failed", getattr(listener, "__qualname__", "a callback"))
 

@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 from typing import Callable, Iterator, TypeVar
 
+from ._callbacks import blocking, check_result
 from .errors import BeeOSError, Cancelled, ConfigError
 
 __all__ = ["BackoffPolicy", "TRANSIENT", "STARTUP", "FENCED", "RECONNECT", "retry"]
@@ -80,8 +81,10 @@ def retry(
     while True:
         attempt += 1
         try:
-            return operation()
+            return check_result(operation())
         except Exception as error:
+            for callback in (retryable, on_retry):
+                blocking(callback)
             if attempt >= policy.max_attempts or not retryable(error):
                 raise
             delay = max(next(delays), getattr(error, "retry_after", None) or 0)

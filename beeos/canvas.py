@@ -6,6 +6,7 @@ import uuid
 from typing import TYPE_CHECKING, Callable, TypeVar
 
 from . import backoff, gateway, lease
+from ._callbacks import blocking
 from ._face import core_of
 from ._net import trace
 from ._net.scope import ONCE, Scope
@@ -40,12 +41,12 @@ class Client(Socket["_Loop"]):
 
     def on_frame(self, listener: _OnFrame) -> _OnFrame:
         """Call `listener(canvas_id, payload)` for each binary frame."""
-        self._core.frame_listeners.append(listener)
+        self._core.frame_listeners.append(blocking(listener))
         return listener
 
     def on_text(self, listener: _OnText) -> _OnText:
         """Call `listener(text)` for each text frame. Their shapes are unpublished."""
-        self._core.text_listeners.append(listener)
+        self._core.text_listeners.append(blocking(listener))
         return listener
 
     def join(self, canvas_id: str) -> None:

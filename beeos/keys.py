@@ -10,6 +10,7 @@ from typing import Callable
 
 from nacl.signing import SigningKey
 
+from ._callbacks import blocking
 from .errors import ConfigError
 
 __all__ = ["Key", "keygen", "load_key"]
@@ -31,7 +32,7 @@ class Key:
         if len(public_key) != 32:
             raise ConfigError("public_key must be the 32 raw bytes of an Ed25519 key")
         self.public_key = bytes(public_key)
-        self._signer = signer
+        self._signer = blocking(signer, "a signer")
 
     def sign(self, message: bytes) -> bytes:
         """The 64-byte signature of a message."""

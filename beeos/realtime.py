@@ -7,6 +7,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, Callable, TypeVar
 
 from . import backoff, chat, lease
+from ._callbacks import blocking
 from ._face import core_of
 from ._net import socket_loop, trace
 from ._net.clock import steady
@@ -44,12 +45,12 @@ class Client(Socket["_Loop"]):
 
     def on_message(self, listener: _OnMessage) -> _OnMessage:
         """Call `listener(message)` once for each new message."""
-        self._core.message_listeners.append(listener)
+        self._core.message_listeners.append(blocking(listener))
         return listener
 
     def on_gap(self, listener: _OnGap) -> _OnGap:
         """Call `listener()` after a reconnect that may have missed messages: read the history."""
-        self._core.gap_listeners.append(listener)
+        self._core.gap_listeners.append(blocking(listener))
         return listener
 
 

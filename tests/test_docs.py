@@ -36,6 +36,7 @@ def saved(tmp_path, monkeypatch):
 
 def test_every_page_with_code_has_a_test_below():
     tested = {"README.md", "getting-started.md", "handlers.md", "clients.md", "testing.md"}
+    tested.add("real-agent.md")
     assert {page for page in PAGES if code(page)} == tested
 
 
@@ -58,6 +59,21 @@ def test_handlers(saved, cloud):
     assert cloud.call("models/list").wait().result == {"models": [{"id": "small"}]}
     assert cloud.call("skills/install").wait().code == "INVALID_INVOCATION"
     assert cloud.call("skills/install", {"name": "x"}).wait().result == {"installed": "x"}
+
+
+def test_a_real_agent(saved, cloud):
+    saved("real-agent.md")
+    assert len([line for line in code("real-agent.md").splitlines() if line]) <= 20
+    cloud.serve("bot.py:harness")
+    first = cloud.prompt("count", files={"notes.txt": b"three small words"}).wait()
+    kinds = [part["type"] for part in first.reply["parts"]]
+    assert kinds == ["thinking", "tool_use", "tool_result", "file"] and "3 words" in first.text
+    assert cloud.read_file(first.reply["parts"][-1]["url"]) == b"THREE SMALL WORDS"
+    stopped = cloud.prompt("again")
+    cloud.wait_until(lambda: "count" in stopped.text)
+    cloud.press_stop(stopped)
+    assert stopped.wait().outcome == "cancelled"
+    assert cloud.call("session/clear").wait().result == {"cleared": True}
 
 
 def test_clients(saved, beeos_cloud):
@@ -86,7 +102,7 @@ def test_the_tables_are_complete():
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_names_and_links_lead_somewhere(page, harness):
     clients = {name: getattr(harness, name) for name in ("chat", "gateway")}
-    call = SimpleNamespace(files=harness.gateway.operation("id"), **clients)
+    call = SimpleNamespace(files=harness.gateway.operation("id"), conversation_id="c", **clients)
     names = SimpleNamespace(**{**vars(beeos), "harness": harness, "call": call})
     roots = "|".join(["harness", "call", *beeos.__all__])
     for name in re.findall(rf"`((?:{roots})(?:\.\w+)+)[`(]", read(page)):

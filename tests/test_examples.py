@@ -3,12 +3,11 @@ import re
 import runpy
 import subprocess
 import sys
-import threading
 import urllib.request
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+import standin
 from beeos import canvas
 from beeos.harness import _settings
 from support import PATIENCE, QUICK, ROOT, TEXT, until
@@ -47,51 +46,38 @@ def test_the_clients_work_without_a_harness(cloud, run):
 
 
 @pytest.fixture
-def model(stack, monkeypatch):
-    """A stand-in endpoint. It streams the next list of deltas in `script`, and keeps `asked`."""
-
-    class Model(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200 if self.path == "/v1/chat/completions" else 404)
-            self.end_headers()
-            for delta in server.script.pop(0):
-                event = json.dumps({"choices": [{"delta": delta}]}, ensure_ascii=False)
-                self.wfile.write(f"data: {event}\n\n".encode())
-            self.wfile.write(b'data: {"choices": []}\n\ndata: [DONE]\n\n')
-
-    server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Model))
-    server.asked, server.script = [], []
-    threading.Thread(target=server.serve_forever, args=[0.01], name="local-model").start()
-    stack.callback(server.shutdown)
-    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}/v1/")
+def model(cloud, stack, monkeypatch):
+    server = stack.enter_context(standin.serving())
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     monkeypatch.setenv("OPENAI_MODEL", "small")
+    cloud.serve(f"{EXAMPLES / 'openai_bot.py'}:answer", cancel_grace=3600)
     return server
 
 
-def test_the_openai_bot_has_history_and_tools(cloud, model):
-    model.script = [
-        [{"role": "assistant", "content": None}, {"content": "Hé"}, {"content": "llo"}],
-        [
-            {"tool_calls": [{"index": 0, "id": "t", "function": {"name": "clock"}}]},
-            {"tool_calls": [{"index": 0, "function": {"arguments": "{"}}]},
-            {"tool_calls": [{"index": 0, "function": {"arguments": "}"}}]},
-        ],
-        [{"content": "It is late."}],
-    ]
-    first, second = cloud.prompt("hi"), cloud.prompt("time?")
-    cloud.serve(f"{EXAMPLES / 'openai_bot.py'}:answer")
-    assert (first.wait().text, second.wait().text) == ("Héllo", "It is late.")
-    use, result = second.reply["parts"]
-    assert use == {"type": "tool_use", "id": "t", "name": "clock", "arguments": "{}"}
-    assert [(each["role"], each["content"]) for each in model.asked[2]["messages"]] == [
-        ("user", "hi"),
-        ("assistant", "Héllo"),
-        ("user", "time?"),
-        ("assistant", ""),
-        ("tool", result["content"]),
-    ]
-    assert len(model.asked[0]["messages"]) == 1 and result["content"].endswith("UTC")
+def test_the_openai_bot_has_history_images_reasoning_and_a_tool(cloud, model):
+    first = cloud.prompt("Hé", files={"a.png": b"PNG", "a.txt": b"text"}, model="large").wait()
+    assert first.text == "model=large turns=1 images=1 said=Hé"
+    second = cloud.prompt("CLOCK").wait()
+    thinking, use, result, _ = second.reply["parts"]
+    assert thinking == {"type": "thinking", "text": "Thinking it over.", "state": "done"}
+    assert (use["name"], use["arguments"], result["content"][-3:]) == ("clock", "{}", "UTC")
+    assert second.text == f"Calling a tool. tool said: {result['content']}"
+    asked = model.asked[-1]["messages"]
+    assert [each["role"] for each in asked] == ["user", "assistant", "user", "assistant", "tool"]
+    assert asked[0]["content"][1]["image_url"]["url"] == "data:image/png;base64,UE5H"
+
+
+def test_the_openai_bot_reports_how_a_stream_ended(cloud, model):
+    long, cut, failed = (cloud.prompt(text).wait() for text in ("LONG", "CUT", "FAIL"))
+    assert (long.outcome, long.reply["stop_reason"]) == ("succeeded", "max_tokens")
+    assert (cut.outcome, cut.text, failed.outcome) == ("failed", "model=small ", "failed")
+
+
+def test_stop_frees_the_openai_bot_from_a_stalled_model(cloud, model):
+    stalled = cloud.prompt("STALL")
+    cloud.wait_until(lambda: stalled.text)
+    cloud.press_stop(stalled)
+    assert cloud.prompt("next").wait().text.endswith("said=next") and stalled.outcome == "cancelled"
 
 
 def test_two_yjs_documents_converge_across_a_dropped_socket(cloud, transport, leases, stack):

@@ -16,6 +16,7 @@ import threading
 from typing import TYPE_CHECKING, Any, Callable, Protocol, TypeVar
 
 from .. import backoff
+from .._callbacks import blocking
 from .._face import Face
 from .._threads import Stop, join, spawn
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
@@ -338,7 +339,7 @@ class Socket(Face[_Loop]):
 
     def on_state(self, listener: _OnState) -> _OnState:
         """Call `listener(state)` at each change. After "failed", `error` says why."""
-        self._core.state_listeners.append(listener)
+        self._core.state_listeners.append(blocking(listener))
         return listener
 
     def start(self) -> None:

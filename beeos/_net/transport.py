@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from .. import backoff
+from .._callbacks import blocking
 from .._face import Face
 from ..errors import ConfigError
 from ..keys import Key
@@ -39,7 +40,7 @@ class Transport(Face[Http]):
         services = {"gateway": _service("gateway_url", gateway_url)}
         if message_url is not None:
             services["message"] = _service("message_url", message_url)
-        self._core = Http(key, services, session, timeout, retry or ONCE, on_retry)
+        self._core = Http(key, services, session, timeout, retry or ONCE, blocking(on_retry))
 
     def close(self) -> None:
         """End the calls in progress and close the connections. A later call opens new ones."""

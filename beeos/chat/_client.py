@@ -150,7 +150,11 @@ class Client(HttpClient):
             )
 
         asks = message.get("type") in _turns.REQUESTS and message.get("sender") != instance_id
-        return Request(message, send) if asks and conversation_id and not is_answered() else None
+        return (
+            Request(message, self._core, send)
+            if asks and conversation_id and not is_answered()
+            else None
+        )
 
     def send_v2(
         self,

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 from typing_extensions import get_args
 
 from .._face import Face, core_of
 from .._net.caller import HttpClient
 from ..errors import BeeOSError, ConfigError
+from ..gateway._files import Files
+from ..gateway._transfer import Source
 from ..wire import _assumed
-from ..wire._types import Message, Part, StopReason
+from ..wire._types import FilePart, Message, Part, StopReason
 from ._stream import Stream
+from ._tool import Tool
 
 
 class Reply(Face[Stream]):
@@ -52,6 +56,31 @@ class Reply(Face[Stream]):
         """Replace the part that `add_part` gave this index."""
         with self._core.editing() as draft:
             draft.put_part(part, index)
+
+    def think(self, text: str) -> None:
+        """Add to the thinking part, which is done once other output starts or the reply ends."""
+        with self._core.editing() as draft:
+            draft.think(text or "")
+
+    def tool(self, name: str, arguments: Any = None) -> Tool:
+        """Show a tool in use: `with reply.tool(name, arguments) as tool: tool.result(x)`."""
+        return Tool(self._core, name, arguments)
+
+    def attach(
+        self, source: Source, *, name: str | None = None, mime_type: str | None = None
+    ) -> int:
+        """Upload a path, bytes or an open file, which waits for Cloud, and add it as a part."""
+        size = 0
+
+        def count(done: int, total: int | None) -> None:
+            nonlocal size
+            size = done
+
+        with self._core.editing():  # refuse now what could not be added afterwards
+            files = Files(self._core.caller_while_open())
+        sent = files.upload(source, file_name=name, mime_type=mime_type, progress=count)
+        part: FilePart = {"type": "file", "url": sent["uri"], "mime_type": sent["mimeType"]}
+        return self.add_part({**part, "name": sent["fileName"], "size": size})
 
     def flush(self) -> None:
         """Wait until Cloud has all that was written."""

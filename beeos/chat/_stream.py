@@ -17,6 +17,7 @@ from .. import backoff
 from .._net.caller import Caller, ForeignAnswer, idempotency, may_pass
 from .._net.clock import steady
 from .._net.scope import ONCE, PERSISTENT
+from .._threads import Stop
 from ..errors import ApiError, BeeOSError, Cancelled, LeaseLost, ProtocolError, ReplyClosed
 from ..wire import _answers, _assumed
 from ..wire._assumed import Ending
@@ -53,7 +54,7 @@ class Stream:
         self._run: Run | None = None
         self._pid = os.getpid()
         self._delivering = threading.Lock()  # held while the ending is sent
-        self._stop_retrying = threading.Event()  # tells the sender that the ending takes over
+        self._sealed = Stop()  # ends the sender's retries, so that the ending can take over
         self._changed = threading.Condition(threading.Lock())  # guards all below
         self._draft = Draft(row)
         self.ending = _assumed.ending_of(row) if row else None  # decided, maybe not yet sent
@@ -70,8 +71,16 @@ class Stream:
             return self._draft.body.decode()
 
     @property
-    def empty(self) -> bool:
-        return not (self._draft.body or self._draft.parts)
+    def shows_nothing(self) -> bool:
+        return self._draft.shows_nothing
+
+    @property
+    def parts_room(self) -> int:
+        return self._draft.parts.room
+
+    def caller_while_open(self) -> Caller:
+        """For calls that serve this reply, and end when it does."""
+        return Caller(self._caller.http, self._caller.scope._replace(stop=self._sealed))
 
     def belongs_to(self, run: Run) -> None:
         """Name the run that a clear's proof is checked against."""
@@ -117,9 +126,11 @@ class Stream:
         """Take no more writes. The first ending stands."""
         self._check_process()
         with self._changed:
-            self.ending = self.ending or ending
-            self._stop_retrying.set()
+            if self.ending is None:
+                self.ending = ending
+                self._draft.finish()
             self._changed.notify_all()
+        self._sealed.set()
 
     def deliver(self, *, last_try: bool = False) -> None:
         """Bring Cloud to the sealed ending, or else to a failure with as much as it takes.
@@ -133,7 +144,7 @@ class Stream:
                 return
             self._honour_retry_after()
             refusal = self._send_rest(last_try)
-            for drop in (self._draft.drop_parts, self._draft.drop_text) if refusal else ():
+            for drop in (self._draft.parts.revert, self._draft.drop_all) if refusal else ():
                 self.ending = _assumed.FAILED
                 drop()
                 self.left_open = self._send_rest(last_try)
@@ -158,16 +169,16 @@ class Stream:
 
     def _keep_sending(self) -> None:
         stop, failure = self._caller.scope.stop or self._caller.http.closing, None
-        stop.watchers.add(self._stop_retrying.set)
+        stop.watchers.add(self._sealed.set)
         policy = _ENDLESS if self._caller.scope.wary else PERSISTENT
         try:
             while patch := self._next_patch(policy):
-                self._send(patch, policy, self._stop_retrying)
+                self._send(patch, policy, self._sealed)
             return
         except Exception as error:
             failure = error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
         finally:
-            stop.watchers.discard(self._stop_retrying.set)
+            stop.watchers.discard(self._sealed.set)
         with self._changed:
             handed_over = isinstance(failure, Cancelled) and self.ending
             self._error, self._sending = None if handed_over else failure, False
@@ -176,7 +187,7 @@ class Stream:
     def _next_patch(self, policy: backoff.BackoffPolicy) -> MessagePatch | None:
         """Wait until there is one. With None, the sender's work is over."""
         while True:
-            self._inherit(policy, self._stop_retrying)
+            self._inherit(policy, self._sealed)
             with self._changed:
                 self._changed.notify_all()
                 if self.ending or self._muted or not self._draft.changed:
@@ -184,15 +195,17 @@ class Stream:
                     return None
                 if patch := self._draft.take_patch(math.inf if self._flushing else steady()):
                     return patch
-                if self._draft.inherited is not None:
-                    self._changed.wait(self._draft.parts_due - steady())
+                if self._draft.parts.inherited is not None:
+                    self._changed.wait(self._draft.parts.due - steady())
 
     def _inherit(self, policy: backoff.BackoffPolicy | None, stop: threading.Event | None) -> None:
         """Parts are replaced whole, so those that are there must be read before ours go out."""
-        if self._draft.parts_changed and self._draft.inherited is None:
+        if self._draft.parts.changed and self._draft.parts.inherited is None:
             row = self._caller.persist(lambda: read_row(self._caller, *self.ids), policy, stop)
             with self._changed:
-                self._draft.inherit(row.get("parts", []))
+                self._draft.parts.inherit(row.get("parts", []))
+                if self.ending:
+                    self._draft.finish()
 
     def _honour_retry_after(self) -> None:
         scope, wait = self._caller.scope, self._retry_at - steady()
@@ -245,6 +258,8 @@ class Stream:
             return False
         if "body_append" in patch:
             self._mismatches = 0
+        if "parts" in patch:
+            self._draft.parts.confirm(patch["parts"])
         return True
 
     def _attempt(self, patch: MessagePatch, headers: dict[str, str]) -> None:

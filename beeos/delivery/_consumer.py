@@ -8,6 +8,7 @@ from functools import partial
 from typing import Callable
 
 from .. import lease
+from .._callbacks import blocking, check_result
 from .._net.scope import Scope
 from .._net.transport import Transport
 from .._scheduler import Scheduler, Turn
@@ -52,9 +53,9 @@ class Consumer:
     ) -> None:
         if workers < 1:
             raise ConfigError("workers must be 1 or more")
-        self._transport, self._handler = transport, handler
+        self._transport, self._handler = transport, blocking(handler, "a handler")
         self._workers, self._callbacks = Scheduler(workers), Callbacks("delivery")
-        self._report = partial(self._callbacks.post, [on_error] if on_error else [])
+        self._report = partial(self._callbacks.post, [blocking(on_error)] if on_error else [])
         self._intake = Intake(
             transport,
             leases,
@@ -112,7 +113,7 @@ class Consumer:
         try:
             if not (self._stopping or ticket.lost.is_set()):
                 check_depth(ticket.delivery["message"])
-                self._handler(ticket.delivery, Context(ticket, self._transport))
+                check_result(self._handler(ticket.delivery, Context(ticket, self._transport)))
                 ticket.ack()
         except Exception as error:
             trace = not isinstance(error, BeeOSError)

@@ -7,6 +7,7 @@ from typing import Any, Mapping
 from typing_extensions import Literal
 
 from .. import backoff
+from .._callbacks import blocking
 from .._net.caller import HttpClient, granted
 from .._net.http import OnRetry
 from .._net.response import Response
@@ -95,7 +96,7 @@ class Client(HttpClient):
             query=query,
             headers=headers,
             retry=ONCE if retry is False else retry,
-            on_retry=on_retry,
+            on_retry=blocking(on_retry),
             timeout=timeout,
         )
 
@@ -116,6 +117,7 @@ class Client(HttpClient):
     ) -> Response:
         """As `signed_request`, with the lease's credential, to either service."""
         route = raw_route(method, path, service, "lease", idempotent)
+        blocking(on_retry)
         policy = ONCE if retry is False else retry
         options = {"retry": policy, "on_retry": on_retry, "timeout": timeout, "query": query}
         sent = {**(headers or {}), **granted(grant)}

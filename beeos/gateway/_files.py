@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mimetypes
 import os
 from typing import Any, Mapping, Sequence, cast
 
@@ -16,7 +15,7 @@ from ..wire._redact import Secretive
 from ..wire._routes import ROUTES, split_url
 from ..wire._types import FileRef, Presign, ResolvedFile, UploadedFile
 from ._groups import Group
-from ._transfer import TIMEOUT, Place, Progress, download, opened, upload
+from ._transfer import TIMEOUT, Place, Progress, Source, download, guess_type, opened, upload
 
 
 class Files(Group):
@@ -45,26 +44,31 @@ class Files(Group):
 
     def upload(
         self,
-        source: Place,
+        source: Source,
         *,
         file_name: str | None = None,
         mime_type: str | None = None,
         progress: Progress | None = None,
         timeout: float = TIMEOUT,
     ) -> UploadedFile:
-        """Presign, send and confirm a path or a binary file object."""
+        """Presign, send and confirm a path, bytes or an open file.
+
+        A binary file is sent from where it stands, or whole if that is its end.
+        """
+        path = source if isinstance(source, (str, os.PathLike)) else getattr(source, "name", None)
+        if not (file_name or isinstance(path, (str, bytes, os.PathLike))):
+            raise ConfigError("bytes, and a file with no name, need a name such as report.csv")
+        name = file_name or os.path.basename(os.fsdecode(cast(str, path)))
+        kind = mime_type or guess_type(name)
+        # A handler's upload outlasts an outage. Doing either step twice costs nothing.
+        persist: Any = self._caller.persist if self._caller.scope.wary else lambda step: step()
         with opened(source) as file:
-            path = source if isinstance(source, (str, os.PathLike)) else getattr(source, "name", 0)
-            if not file_name and isinstance(path, int):
-                raise ConfigError("a file object without a name needs file_name=")
-            name = file_name or os.path.basename(os.fsdecode(cast(str, path)))
-            kind = mime_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
-            place = self.presign(name, kind)
+            place: Presign = persist(lambda: self.presign(name, kind))
             upload(
                 self._caller, place["uploadUrl"], file, {"Content-Type": kind}, progress, timeout
             )
         file_id = place["fileId"]
-        self.confirm(file_id)
+        persist(lambda: self.confirm(file_id))
         uri = f"beeos-file://{file_id}"
         return {"fileId": file_id, "uri": uri, "fileName": name, "mimeType": kind}
 
@@ -114,7 +118,7 @@ class OperationFiles(Group):
     def upload_output(
         self,
         url: str,
-        source: Place,
+        source: Source,
         *,
         allowed_origin: str,
         headers: Mapping[str, str] | None = None,

@@ -4,43 +4,84 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
+import mimetypes
 import os
 import shutil
 import tempfile
 import uuid
 from typing import IO, Any, Callable, Iterable, Iterator, Optional, Union
 
+from .._callbacks import blocking
 from .._face import core_of
 from .._net.caller import Caller
 from .._net.response import Response, api_error
+from .._paths import expand
 from ..errors import ConfigError
+from ..wire._json import utf8
 from ..wire._routes import split_url
 
 Place = Union[str, "os.PathLike[str]", IO[bytes]]
+Source = Union[Place, bytes, IO[str]]
 Progress = Callable[[int, Optional[int]], object]
+
+log = logging.getLogger("beeos.gateway")
 
 TIMEOUT = 3600.0
 _CHUNK = 256 << 10
+# Those that mimetypes lacks, in some versions of Python or in all.
+_TYPES = {".webp": "image/webp", ".md": "text/markdown", ".gz": "application/gzip"}
 
 
 class _OwnFault(Exception):
     """Carries a failure of the file or the callback past the code that blames the network."""
 
 
+def guess_type(name: str) -> str:
+    suffix = os.path.splitext(name)[1].lower()
+    return _TYPES.get(suffix) or mimetypes.guess_type(f"a{suffix}")[0] or "application/octet-stream"
+
+
 @contextlib.contextmanager
-def opened(source: Place) -> Iterator[IO[bytes]]:
-    """A file that can be measured and read again. A pipe is spooled to disk first."""
+def opened(source: Source) -> Iterator[IO[bytes]]:
+    """A binary file that can be measured and read again. Any other is spooled to disk first."""
     with contextlib.ExitStack() as stack:
+        file: Any = source
         if isinstance(source, (str, os.PathLike)):
-            source = stack.enter_context(open(source, "rb"))
-        if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
-            raise ConfigError("upload a path or a binary file object, such as io.BytesIO(data)")
-        if not _can_rewind(source):
+            file = stack.enter_context(open(expand(source), "rb"))
+        elif isinstance(source, (bytes, bytearray, memoryview)):
+            file = io.BytesIO(source)
+        try:
+            is_text = isinstance(file.read(0), str)
+        except (AttributeError, OSError, ValueError) as error:
+            cause = "it is closed" if getattr(file, "closed", False) else repr(error)
+            raise ConfigError(
+                f"upload a path, bytes or a file that is open to read: {cause}"
+            ) from None
+        if is_text and hasattr(file, "buffer") and file.seekable():
+            file.seek(0)  # which also flushes it. Its own bytes are right in any encoding.
+            file, is_text = file.buffer, False
+        if not _rewind_if_spent(file) or is_text:
             spool = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(source, spool)
+            while chunk := file.read(_CHUNK):
+                spool.write(utf8(chunk) if is_text else chunk)
+            if not spool.tell():
+                log.warning("the file that is being uploaded is empty")
             spool.seek(0)
-            source = spool
-        yield source
+            file = spool
+        yield file
+
+
+def _rewind_if_spent(file: Any) -> bool:
+    """A file at its end was just written, and is meant whole. False if its size is not known."""
+    try:
+        start = file.tell()
+        file.seek(0, os.SEEK_END)
+        size = file.tell()
+        file.seek(start if start < size else 0)
+    except (AttributeError, OSError, ValueError):
+        return False
+    return bool(size)  # files such as those in /proc only claim to be empty
 
 
 def upload(
@@ -51,6 +92,7 @@ def upload(
     progress: Progress | None,
     timeout: float,
 ) -> None:
+    blocking(progress)
     start = file.tell()
     file.seek(0, os.SEEK_END)
     size = file.tell() - start
@@ -83,6 +125,7 @@ def upload(
 def download(
     caller: Caller, url: str, destination: Place, progress: Progress | None, timeout: float
 ) -> int:
+    blocking(progress)
     with _whole_or_nothing(destination) as file:
         start = file.tell() if _can_rewind(file) else None
         done = 0
@@ -120,7 +163,7 @@ def _whole_or_nothing(destination: Place) -> Iterator[IO[bytes]]:
     if not isinstance(destination, (str, os.PathLike)):
         yield destination
         return
-    path = os.path.realpath(destination)
+    path = os.path.realpath(expand(destination))
     if os.path.exists(path) and not os.path.isfile(path):
         raise ConfigError(
             f"{destination} is not a regular file; pass a file's path or an open file"

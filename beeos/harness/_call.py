@@ -5,15 +5,22 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterable
-from typing import Any, Generator
+from typing import Any, Callable, Generator, TypeVar
 
 from .. import chat, gateway
+from .._callbacks import blocking
 from .._face import Face, core_of
+from .._net.caller import Caller
 from .._net.scope import Scope
+from .._threads import call_each
+from ..chat import Attachment, Turn
+from ..errors import ConfigError
 from ..gateway import OperationFiles
 from ..wire import _assumed
 from ..wire._types import JsonObject
 from ._report import Report
+
+_OnCancel = TypeVar("_OnCancel", bound=Callable[[], object])
 
 
 class Call(Face[Report]):
@@ -21,10 +28,11 @@ class Call(Face[Report]):
 
     def __init__(self, report: Report, scope: Scope) -> None:
         assert scope.stop
-        self._core, self._scope = report, scope
+        self._core, self._scope, self._stop = report, scope, scope.stop
         self.operation_id: str = report.invocation.operation_id
         self.method: str = report.invocation.method
         self.params: JsonObject = report.invocation.params
+        self.conversation_id: str | None = report.invocation.conversation_id
         self.cancelled: threading.Event = scope.stop
 
     @property
@@ -49,6 +57,23 @@ class Call(Face[Report]):
         self._scope.current()
         self._core.progress(_assumed.progress(phase, current, total))
 
+    def on_cancel(self, callback: _OnCancel) -> _OnCancel:
+        """Call `callback()` once when `cancelled` is set, on a thread of its own.
+
+        If it is set already, the callback runs here and now. Use it to end a call that is stalled.
+        """
+        unclaimed = threading.Lock()  # whoever takes it runs the callback
+
+        def post() -> None:
+            if unclaimed.acquire(blocking=False):
+                self._core.services.on_cancel.submit(callback)
+
+        blocking(callback)
+        self._stop.watchers.add(post)
+        if self._stop.is_set() and unclaimed.acquire(blocking=False):
+            call_each([callback])
+        return callback
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.method} {self.operation_id}>"
 
@@ -61,7 +86,25 @@ class Prompt(Call):
         self.reply = reply
         self.conversation_id: str = reply.conversation_id
         self.text: str = _assumed.prompt_text(self.params)
-        self.attachments: list[dict[str, Any]] = _assumed.prompt_attachments(self.params)
+        self.model: str | None = _assumed.prompt_model(self.params)  # None for the default
+        self._patient = Scope(scope.leases, scope.stop, report.retry, wary=True)
+        self._caller = Caller(core_of(report.services.transport), self._patient)
+        files = _assumed.prompt_attachments(self.params)
+        self.attachments: list[Attachment] = [Attachment(file, self._caller) for file in files]
+
+    def history(self, limit: int = 20) -> list[Turn]:
+        """The last `limit` turns before this prompt, oldest first. It waits for Cloud."""
+        if not (isinstance(limit, int) and limit >= 0):
+            raise ConfigError("limit is a whole number of turns, 0 or more")
+        services, own_id = self._core.services, self.params["taskRequestMessageId"]
+        client = chat.Client(services.transport, self._patient)
+        past = services.history.before(
+            lambda cursor: client.history(self.conversation_id, cursor=cursor, limit=100),
+            self.conversation_id,
+            own_id,
+            limit,
+        )
+        return [Turn(row, self._caller) for row in past.turns]
 
 
 class _Chat(chat.Client):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 import threading
-from typing import TYPE_CHECKING, Any, Callable, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, TypeVar, overload
 
+from .._callbacks import blocking
 from .._face import Face
 from .._signals import handling_signals
 from .._threads import on_own_thread
 from ..errors import ConfigError
+from ..wire import _assumed
 from ..wire._methods import check_method
 from ..wire._types import Message, Method
 from . import _settings
@@ -70,8 +72,9 @@ class Harness(Face[Sessions]):
                     "add handlers before the harness starts: it has advertised its own"
                 )
             _check_handler(function)
-            if method in self._core.parts.handlers:
+            if method in self._core.parts.handlers and method not in self._core.parts.stand_ins:
                 raise ConfigError(f"{method} already has a handler")
+            self._core.parts.stand_ins.discard(method)
             self._core.parts.handlers[method] = Handler(function, idempotent)
             return function
 
@@ -89,6 +92,22 @@ class Harness(Face[Sessions]):
         """Handle chat prompts: `@harness.on_prompt` or `@harness.on_prompt(idempotent=True)`."""
         register = self.on("session/prompt", idempotent=idempotent)
         return register(function) if function else register
+
+    def offer_models(self, models: Iterable[str | Mapping[str, Any]]) -> None:
+        """Let users pick one of these, which then comes as `prompt.model`.
+
+        Each is an id, or a dict with an `id` and perhaps a `name` and a `provider`.
+        """
+        offer, parts = _assumed.model_list(models), self._core.parts
+        self.on("models/list", idempotent=True)(lambda call: offer)
+        if "session/set_model" not in parts.handlers:
+            accept = self.on("session/set_model", idempotent=True)
+            accept(lambda call: _assumed.model_chosen(call.params, offer))
+            parts.stand_ins.add("session/set_model")
+
+    def accept_clear(self) -> None:
+        """Let users clear a conversation. `prompt.history` then starts afresh."""
+        self.on("session/clear", idempotent=True)(lambda call: None)
 
     def on_message(self, listener: _OnMessage) -> _OnMessage:
         """Call `listener(message)` for each new message but a Stop. See `chat.request`."""
@@ -131,8 +150,7 @@ class Harness(Face[Sessions]):
 
 
 def _check_handler(function: Callable[[Call], object]) -> None:
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-        raise ConfigError("a handler is a blocking function; call asyncio.run() inside it")
+    blocking(function, "a handler")
     try:
         inspect.signature(function).bind(None)
     except TypeError:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable
 
+from .._callbacks import check_result
 from .._face import core_of
 from .._net.scope import Scope, fenced
 from .._threads import Stop
@@ -137,7 +138,7 @@ class Operation:
 
     def _call(self, handler: Handler) -> JsonObject:
         result = handler.function(Call(self._report, Scope(self, self._cancelled)))
-        result = _assumed.result_of(self.invocation.method, result, True)
+        result = _assumed.result_of(self.invocation.method, check_result(result), True)
         # Copied through JSON inside its envelope: what cannot be sent fails here, not later.
         envelope = decode_batch(encode({"payload": _assumed.success(result)}), exact=True)
         response: JsonObject = envelope["payload"]
@@ -151,14 +152,15 @@ class Operation:
             reply.set_body("")
         try:
             result = handler.function(Prompt(self._report, Scope(self, self._cancelled), reply))
-            write_result(result, reply)
-            if result is None and stream.empty and not stream.ending:
-                self._log.warning("the reply is empty: the handler returned and wrote nothing")
+            write_result(check_result(result), reply)
         except ReplyClosed:
             if not (stream.ending or stream.ended):
                 raise
             ending = _assumed.CANCELLED
-        return _assumed.prompt_response(self.id, stream.ending or ending)
+        ending = stream.ending or ending
+        if stream.shows_nothing and ending.state in ("completed", "refused"):
+            self._log.warning("the reply is empty: its handler ended with nothing to show")
+        return _assumed.prompt_response(self.id, ending)
 
     def _settle(self) -> None:
         """Journal the verdict, tell Cloud, and acknowledge."""

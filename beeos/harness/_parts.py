@@ -16,6 +16,7 @@ class Parts:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.handlers: dict[str, Handler] = {}
+        self.stand_ins: set[str] = set()  # methods whose handler gives way to the user's own
         self.transport = transport = Transport(
             key=settings.key or load_key(settings.key_file),
             gateway_url=settings.gateway_url,

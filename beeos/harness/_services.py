@@ -8,6 +8,7 @@ from typing import Any, Callable, MutableMapping, NamedTuple
 
 from .._net.transport import Transport
 from .._threads import Pool
+from ..chat._history import History
 from ..errors import BeeOSError
 from ..journal._store import Journal
 
@@ -27,6 +28,8 @@ class Services:
     fail: Callable[[BeeOSError], None]  # stops the harness
     # For what needs no worker: fetching keys, and reporting cancels, refusals and recoveries.
     background: Pool = field(default_factory=lambda: Pool("background", 8))
+    on_cancel: Pool = field(default_factory=lambda: Pool("cancel-callback", 256))
+    history: History = field(default_factory=History)
     failed_steps: set[tuple[str, int | None]] = field(default_factory=set)  # each is logged once
 
 

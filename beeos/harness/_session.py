@@ -95,6 +95,7 @@ class Session:
         for pool in (core_of(parts.transport).senders, self._services.background):
             shutdown.callback(pool.join, 2)
             pool.keep_one()
+        shutdown.callback(self._services.on_cancel.join, 1)
         shutdown.callback(self._declaration.stop.set)
         shutdown.callback(self._scheduler.close, 1.5)
         self._scheduler.start()

@@ -6,6 +6,7 @@ import os
 from typing import Callable, Iterable, Optional, TypeVar
 
 from .. import backoff
+from .._callbacks import blocking
 from .._face import Face, core_of
 from .._net.transport import Transport
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
@@ -41,6 +42,7 @@ class Client(Face[Keeper]):
         contract_revision: str = CONTRACT_REVISION,
         manifest_digest: str = MANIFEST_DIGEST,
     ) -> None:
+        blocking(connection_status)
         folder = state_folder(state_dir, instance_id)
         store = IdentityStore(folder, instance_id, handler_identity, saving=save_identity)
         registrar = Registrar(core_of(transport), instance_id, contract_revision, manifest_digest)
@@ -49,12 +51,12 @@ class Client(Face[Keeper]):
 
     def on_change(self, listener: _OnChange) -> _OnChange:
         """Call `listener(lease)` for each new lease, and with None when it is lost."""
-        self._core.change_listeners.append(listener)
+        self._core.change_listeners.append(blocking(listener))
         return listener
 
     def on_starvation(self, listener: _OnStarvation) -> _OnStarvation:
         """Call `listener(seconds, recovered)` after a long time with no lease, and at its end."""
-        self._core.starvation_listeners.append(listener)
+        self._core.starvation_listeners.append(blocking(listener))
         return listener
 
     def start(self) -> None:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 from typing_extensions import get_args
 
 from ..errors import ApiError, BeeOSError, ConfigError, OperationError, ProtocolError
-from ._json import as_object, check_depth, first, present, utf8
+from ._json import as_object, check_depth, first, listed, present, utf8
 from ._methods import CANCEL, CLEAR, PROMPT
 from ._time import format_time, parse_time
 from ._types import JsonObject, Message, MessagePatch, Part, Run
@@ -160,6 +160,26 @@ def prompt_text(params: JsonObject) -> str:
 
 def prompt_attachments(params: JsonObject) -> list[JsonObject]:
     return [part for part in params.get("parts") or [] if "blobRef" in as_object(part)]
+
+
+def prompt_model(params: JsonObject) -> str | None:
+    model = params.get("modelOverrideId")
+    return model if model and isinstance(model, str) else None
+
+
+def model_list(models: Iterable[Any]) -> JsonObject:
+    given = [{"id": model} if isinstance(model, str) else dict(model) for model in listed(models)]
+    if not all(model.get("id") and isinstance(model["id"], str) for model in given):
+        raise ConfigError('a model is an id, or a dict with one, such as {"id": "small"}')
+    usual = ({"name": each["id"], "provider": each["id"].rpartition("/")[0]} for each in given)
+    return {"models": [{"id": "", **fields, **model} for fields, model in zip(usual, given)]}
+
+
+def model_chosen(params: JsonObject, offer: JsonObject) -> JsonObject:
+    model = prompt_model(params)
+    if model not in (None, *(each["id"] for each in offer["models"])):
+        raise OperationError("INVALID_INVOCATION", "that model is not on offer")
+    return {"modelOverrideId": model}
 
 
 def cancel_target(params: JsonObject) -> Any:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import uuid
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 from beeos import Harness, Prompt, _command
 from beeos.errors import ConfigError
@@ -22,8 +22,13 @@ from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
 
 from ._agent import load_agent
+from ._screen import Screen, note
 
 _HELP = """\
+/attach PATH         send this file with your next message
+/save [FOLDER]       keep the files of the last reply
+/model [ID]          list the models, or switch to one, or back with /model default
+/clear               clear the conversation
 /call METHOD [JSON]  call a runtime method, such as /call models/list
 /new                 start a new conversation
 /fence               fence the lease, and wait for the next
@@ -53,13 +58,14 @@ def main(args: argparse.Namespace) -> int:
                 f"the local cloud's sockets need websockets; in a clone, run {install}"
             )
         cloud.serve(harness)
+        chat = _Chat(cloud, harness)
         for line in _lines():
             if line.strip() == "/quit":
                 break
             if re.match(r"/[a-z]+(\s|$)", line):
-                _obey(cloud, harness, *line.strip().split(None, 2))
+                chat.obey(*line.strip().split(None, 1))
             elif line.strip():
-                _show(cloud, harness, cloud.prompt(line[line.startswith("//") :]))
+                chat.say(line[line.startswith("//") :])
     return 0
 
 
@@ -71,7 +77,7 @@ def _built_in(prompt: Prompt) -> Iterator[str]:
 def _lines() -> Iterator[str]:
     interactive = sys.stdin.isatty()
     if interactive:
-        _note("This is a local cloud, not the hosted one. /help lists commands; Ctrl-D leaves.")
+        note("This is a local cloud, not the hosted one. /help lists commands; Ctrl-D leaves.")
     while True:
         if interactive:
             print("> ", end="", file=sys.stderr, flush=True)
@@ -81,60 +87,108 @@ def _lines() -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
-def _obey(cloud: Testbed, harness: Harness, name: str, *words: str) -> None:
-    if name == "/call" and words:
+class _Chat:
+    def __init__(self, cloud: Testbed, harness: Harness) -> None:
+        self._cloud, self._harness = cloud, harness
+        self._model: str | None = None
+        self._attached: dict[str, bytes] = {}
+        self._received: list[Any] = []  # the file parts of the last reply
+
+    def say(self, text: str) -> None:
+        def stop(*_: object) -> None:
+            signal.signal(signal.SIGINT, before)  # a second Ctrl-C leaves
+            self._cloud.cancel(prompt)
+
+        prompt = self._cloud.prompt(text, files=self._attached, model=self._model)
+        self._attached, screen = {}, Screen()
+        before = signal.signal(signal.SIGINT, stop)
         try:
-            params = json.loads(words[1]) if words[1:] else {}
-        except ValueError as error:
-            _note(f"the params are not JSON: {error}")
+            self._follow(prompt, screen)
+        finally:
+            signal.signal(signal.SIGINT, before)
+        screen.end()
+        self._received = [part for part in screen.parts if part["type"] == "file"]
+        state, reason = prompt.reply["state"], prompt.reply.get("stop_reason")
+        if (state, reason) != ("completed", "end_turn"):
+            note(f"[{state}: {prompt.code or reason}]")
+
+    def obey(self, name: str, rest: str = "") -> None:
+        cloud = self._cloud
+        try:
+            if name == "/call" and rest:
+                method, params = (*rest.split(None, 1), "{}")[:2]
+                print(json.dumps(self._call(method, json.loads(params)).response), flush=True)
+            elif name == "/attach" and rest:
+                path = _path(rest)
+                self._attached[path.name] = path.read_bytes()
+                note(f"[{path.name} goes with your next message]")
+            elif name == "/save":
+                self._save(_path(rest or "."))
+            elif name == "/model":
+                self._choose(rest)
+            elif name == "/clear" and self._call("session/clear", {}).outcome == "succeeded":
+                note("[cleared]")
+            elif name in ("/new", "/clear"):
+                cloud.conversation_id = str(uuid.uuid4())
+                why = "; the agent does not accept a clear" * (name == "/clear")
+                note(f"[a new conversation{why}]")
+            elif name == "/fence":
+                before = cloud.epoch
+                cloud.fence_lease()
+                cloud.wait_until(lambda: cloud.epoch > before, 60)
+                note(f"[fenced; the new lease has epoch {cloud.epoch}]")
+            else:
+                note(_HELP)
+        except json.JSONDecodeError as error:
+            note(f"the params are not JSON: {error}")
+        except BrokenPipeError:
+            raise
+        except (OSError, ConfigError) as error:
+            note(f"[{name}: {error}]")
+
+    def _choose(self, model: str) -> None:
+        if not model:
+            offer = self._call("models/list", {}).result
+            ids = [str(each.get("id")) for each in offer.get("models", ())] if offer else []
+            note(f"[model: {self._model or 'default'}; on offer: {', '.join(ids) or 'no list'}]")
             return
-        print(
-            json.dumps(_follow(cloud, harness, cloud.call(words[0], params)).response), flush=True
-        )
-    elif name == "/new":
-        cloud.conversation_id = str(uuid.uuid4())
-        _note("[a new conversation]")
-    elif name == "/fence":
-        before = cloud.epoch
-        cloud.fence_lease()
-        cloud.wait_until(lambda: cloud.epoch > before, 60)
-        _note(f"[fenced; the new lease has epoch {cloud.epoch}]")
-    else:
-        _note(_HELP)
+        chosen = None if model == "default" else model
+        answer = self._call("session/set_model", {"modelOverrideId": chosen})
+        if answer.code in (None, "METHOD_NOT_SUPPORTED"):
+            self._model = chosen
+            note(f"[model: {model}]")
+        else:
+            note(f"[{answer.response['error']['message']}]")
+
+    def _save(self, folder: Path) -> None:
+        for part in self._received:
+            path = folder / Path(part.get("name") or "file").name
+            data = self._cloud.read_file(part["url"])
+            with open(path, "xb") as file:
+                file.write(data)
+            note(f"[saved {path}]")
+
+    def _call(self, method: str, params: Any) -> Operation:
+        return self._follow(self._cloud.call(method, params), Screen())
+
+    def _follow(self, operation: Operation, screen: Screen) -> Operation:
+        def news() -> object:
+            shown = (operation.text, operation.reply.get("parts", [])) == (
+                screen.text,
+                screen.parts,
+            )
+            return operation.response or not shown
+
+        while True:
+            with contextlib.suppress(TimeoutError):  # to notice a harness that has stopped
+                self._cloud.wait_until(news, 1)
+            over, row = bool(operation.response), operation.reply
+            screen.show(row["body"], row.get("parts", []))
+            if over:
+                return operation
+            if not _command.is_running(self._harness):
+                raise _command.fatal_error(self._harness) or KeyboardInterrupt
 
 
-def _show(cloud: Testbed, harness: Harness, prompt: Operation) -> None:
-    def cancel(*_: object) -> None:
-        signal.signal(signal.SIGINT, before)  # a second Ctrl-C leaves
-        cloud.cancel(prompt)
-
-    before = signal.signal(signal.SIGINT, cancel)
-    try:
-        _follow(cloud, harness, prompt)
-    finally:
-        signal.signal(signal.SIGINT, before)
-    if not prompt.text.endswith("\n"):
-        print(flush=True)
-    for part in prompt.reply.get("parts", ()):
-        _note(f"[{json.dumps(part, ensure_ascii=False)}]")
-    if prompt.reply["state"] != "completed":
-        _note(f"[{prompt.reply['state']}{f': {prompt.code}' if prompt.code else ''}]")
-
-
-def _follow(cloud: Testbed, harness: Harness, operation: Operation) -> Operation:
-    """Print the reply as it grows. A rewritten one starts again on a new line."""
-    shown = ""
-    while True:
-        with contextlib.suppress(TimeoutError):  # to notice a harness that has stopped
-            cloud.wait_until(lambda: operation.response or operation.text != shown, 1)  # noqa: B023
-        over, text = bool(operation.response), operation.text
-        print(text[len(shown) :] if text.startswith(shown) else f"\n{text}", end="", flush=True)
-        shown = text
-        if over:
-            return operation
-        if not _command.is_running(harness):
-            raise _command.fatal_error(harness) or KeyboardInterrupt
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def _path(typed: str) -> Path:
+    return Path(_command.expand(typed.strip("'\"")))  # as a file that is dragged in is quoted

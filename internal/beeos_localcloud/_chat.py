@@ -61,7 +61,15 @@ class Chat:
         }
         return self.conversations.setdefault(conversation_id, Conversation(fields))
 
-    def add(self, conversation: Conversation, message_id: str, sender: str, given: Json) -> Message:
+    def add(
+        self,
+        conversation: Conversation,
+        message_id: str,
+        sender: str,
+        given: Json,
+        *,
+        announce: bool = True,
+    ) -> Message:
         conversation.offset += 1
         fields = {
             "id": message_id,
@@ -76,7 +84,7 @@ class Chat:
         content = given.get("content")
         text = content.get("text") if isinstance(content, dict) else content
         message.body += text.encode(errors="replace") if isinstance(text, str) else b""
-        if sender != self._world.instance_id:
+        if announce and sender != self._world.instance_id:
             self.on_created(message.row)
         return message
 

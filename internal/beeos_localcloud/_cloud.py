@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import math
+import mimetypes
 import secrets
 import ssl
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 from typing_extensions import Self
 
@@ -77,6 +78,7 @@ class LocalCloud:
         parts += [self._files, self._grants, Claims(self._leases, self._operations)]
         parts += [self._realtime, self._terminal, self._canvas]
         self._router = Router(world, self._auth, self._leases, parts)
+        self._model_choices: dict[str, list[Operation]] = {}  # by conversation
         self._servers: list[Server] = []
         self.agent_id, self.delivery_key = self._gateway.agent_id, self._control.delivery_key
 
@@ -129,9 +131,16 @@ class LocalCloud:
         conversation_id: str | None = None,
         attachments: Sequence[Json] = (),
         deadline: float = 600,
+        files: Mapping[str, bytes] | None = None,
+        model: str | None = None,
     ) -> Operation:
-        """Send a chat message, open its reply, and queue the prompt."""
-        task, parts = new_id(), [{"type": "text", "text": text}, *attachments]
+        """Send a chat message, open its reply, and queue the prompt.
+
+        `files` are bytes by file name. `model` defaults to the one that session/set_model chose.
+        """
+        task, stored = new_id(), self._store(files)
+        attached = [{"type": "file", "blobRef": file["uri"]} for file in stored]
+        parts = [{"type": "text", "text": text}, *attachments, *attached]
         params = {
             "conversationId": conversation_id or self.conversation_id,
             "replyMessageId": f"cloud-chat-reply:{task}",
@@ -142,9 +151,11 @@ class LocalCloud:
         }
         with self._world.changed:
             conversation = self._chat.open(str(params["conversationId"]))
-            self._chat.add(
-                conversation, task, "user", {"type": "chat_message", "content": parts[0]}
-            )
+            model = model or self._chosen_model(conversation.fields["id"])
+            params.update({"modelOverrideId": model} if model else {})
+            stored += [{"uri": part["blobRef"]} for part in attachments if "blobRef" in part]
+            content = {**parts[0], "message": text, **({"attachments": stored} if stored else {})}
+            self._chat.add(conversation, task, "user", {"type": "chat_message", "content": content})
             opened = {"type": "agent_reply", "content": {}, "state": "streaming", "reply_to": task}
             reply = self._chat.add(
                 conversation, f"cloud-chat-reply:{task}", self.instance_id, opened
@@ -167,6 +178,27 @@ class LocalCloud:
         if method.startswith("session/") and isinstance(params, dict) and not conversation_id:
             params = {"conversationId": self.conversation_id, **params}
         return self._queue(method, params, deadline, None, conversation_id)
+
+    def add_turn(
+        self,
+        role: str,
+        text: str,
+        *,
+        files: Mapping[str, bytes] | None = None,
+        conversation_id: str | None = None,
+    ) -> None:
+        """Seed the history with what the "user" or the "assistant" once said. Nothing is queued."""
+        if role not in ("user", "assistant"):
+            raise ValueError('role is "user" or "assistant"')
+        stored = self._store(files)
+        row: Json = {"type": "chat_message", "content": {"message": text, "attachments": stored}}
+        if role == "assistant":
+            parts = [{"type": "file", "url": file.pop("uri"), **file} for file in stored]
+            row = {"type": "agent_reply", "content": {"text": text}, "parts": parts}
+        with self._world.changed:
+            conversation = self._chat.open(conversation_id or self.conversation_id)
+            sender = "user" if role == "user" else self.instance_id
+            self._chat.add(conversation, new_id(), sender, row, announce=False)
 
     def cancel(self, prompt: Operation) -> Operation:
         target = {"targetMessageId": prompt.params["taskRequestMessageId"]}
@@ -201,6 +233,10 @@ class LocalCloud:
         """Put a file in storage, and return its id."""
         with self._world.changed:
             return self._files.store(data, name, mime_type)
+
+    def read_file(self, file_id: str) -> bytes:
+        """The bytes of a stored file, by its id or by the `url` of a file part."""
+        return self._files.path(file_id.replace("beeos-file://", "")).read_bytes()
 
     def add_resource(self, kind: str, ref: str, content: Any) -> None:
         """What redeeming this resource gives: bytes or JSON."""
@@ -304,6 +340,19 @@ class LocalCloud:
         """Deliver any JSON at all, with no operation behind it."""
         self._enqueue(message, None)
 
+    def _store(self, files: Mapping[str, bytes] | None) -> list[Json]:
+        stored = []
+        for name, data in (files or {}).items():
+            kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
+            uri = f"beeos-file://{self.add_file(data, name, kind)}"
+            stored.append({"uri": uri, "name": name, "mime_type": kind})
+        return stored
+
+    def _chosen_model(self, conversation_id: str) -> str | None:
+        choices = reversed(self._model_choices.get(conversation_id, ()))
+        accepted = (each for each in choices if each.outcome == "succeeded")
+        return next((each.params.get("modelOverrideId") for each in accepted), None)
+
     def _enqueue(self, message: Any, ledger: Ledger | None) -> None:
         with self._world.changed:
             self._operations.enqueue(message, ledger)
@@ -331,6 +380,8 @@ class LocalCloud:
             ledger = Ledger(record, lambda: self._grant_for(record))
             self._operations.ledgers[record["operationId"]] = ledger
             operation = Operation(self._world, ledger, reply)
+            if method == "session/set_model" and conversation:
+                self._model_choices.setdefault(conversation.fields["id"], []).append(operation)
             self.duplicate(operation)
             return operation
 

@@ -1,0 +1,213 @@
+"""`prompt.history`, and the files of prompts and turns."""
+
+import copy
+import json
+import pickle
+import random
+
+import pytest
+
+from beeos.chat import _attachment, _history
+from beeos.errors import LimitError, NetworkError
+from beeos.wire import _answers, _turns
+from support import PATIENCE, until
+
+LIST = "runtimeConversationMessagesList"
+both_orders = pytest.mark.parametrize(
+    "order", [pytest.param(way, marks=pytest.mark.cloud(newest_first=way)) for way in (False, True)]
+)
+
+
+def remembering(prompt):
+    return (
+        " ".join(turn.text.split()[0] for turn in prompt.history(int(prompt.text.split()[1])))
+        or "-"
+    )
+
+
+@both_orders
+def test_it_leaves_out_this_prompt_the_queued_and_the_cleared(cloud, harness, order):
+    harness.on_prompt(remembering)
+    harness.accept_clear()
+    cloud.add_turn("user", "a")
+    cloud.add_turn("assistant", "b")
+    prompts = [cloud.prompt(text) for text in ("c 9", "d 3", "e 0")]
+    cloud.serve(harness)
+    assert [prompt.wait().text for prompt in prompts] == ["a b", "b c a", "-"]
+    cloud.call("session/clear").wait()
+    assert [cloud.prompt(text).wait().text for text in ("f 9", "g 9")] == ["-", "f -"]
+
+
+@both_orders
+@pytest.mark.parametrize("limit", [20, 400])
+def test_in_3000_rows_the_next_prompt_costs_at_most_3_requests(cloud, order, limit):
+    for number in range(3000):
+        cloud.add_turn(("user", "assistant")[number % 2], str(number))
+    cloud.serve(remembering)
+    assert cloud.prompt(f"x {limit}").wait().text.split() == [*map(str, range(3000 - limit, 3000))]
+    for _ in range(3):
+        before = len(cloud.requests(LIST))
+        assert len(cloud.prompt(f"x {limit}").wait().text.split()) == limit
+        assert len(cloud.requests(LIST)) - before <= 3
+
+
+def pages(rows, size, newest_first, tells_latest):
+    def fetch(cursor):
+        rest = rows[::-1] if newest_first else rows
+        rest = rest[[row["id"] for row in rest].index(cursor) + 1 :] if cursor else rest
+        page = {"messages": copy.deepcopy(rest[:size]), "has_more": len(rest) > size}
+        page.update(
+            next_cursor=rest[:size][-1]["id"], latest_offset=len(rows) if tells_latest else None
+        )
+        return _answers.history_page(page)
+
+    return fetch
+
+
+def test_what_is_remembered_never_changes_the_answer(monkeypatch):
+    monkeypatch.setattr(_history, "_LEAST_TURNS", 3)
+    rng = random.Random(13)
+    for _ in range(150):
+        rows, queue, history = [], [], _history.History()
+        fetch = pages(rows, rng.randint(1, 9), rng.random() < 0.5, rng.random() < 0.5)
+
+        def add(**row):
+            rows.append({"id": f"m{len(rows)}", "offset": len(rows) + 1, **row})  # noqa: B023
+            return rows[-1]  # noqa: B023
+
+        for _ in range(30):
+            for _ in range(rng.randrange(not queue, 3)):
+                asked = add(type="chat_message")
+                queue.append(
+                    (asked, add(type="agent_reply", state="streaming", reply_to=asked["id"]))
+                )
+                for _ in range(rng.randrange(3)):
+                    add(type="agent_reasoning")
+            (asked, reply), limit = queue.pop(0), rng.choice([0, 1, 2, 2, 2, 7, 99])
+            if rng.random() < 0.8:
+                turns = [row["id"] for row in rows[: asked["offset"] - 1] if _turns.role(row)]
+                found = history.before(fetch, "c", asked["id"], limit).turns
+                assert [row["id"] for row in found] == turns[len(turns) - min(limit, len(turns)) :]
+            reply["state"] = rng.choice(["completed", "completed", "failed"])
+
+
+def test_what_is_remembered_is_bounded(monkeypatch):
+    monkeypatch.setattr(_history, "MAX_REMEMBERED", 50_000)
+    history = _history.History()
+    rows = [
+        {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x" * 999} for n in range(9)
+    ]
+    for name in range(100):
+        history.before(pages(rows, 100, False, True), str(name), "8", 5)
+    assert 40_000 < sum(known.size for known in history._known.values()) <= 50_000
+
+
+@pytest.mark.parametrize(
+    ("row", "role", "text", "files"),
+    [
+        ({"type": "chat_message", "content": {"message": "m"}, "body": "b"}, "user", "m", []),
+        ({"type": "agent_request", "content": None, "body": "b"}, "user", "b", []),
+        (
+            {
+                "type": "chat_message",
+                "content": {"parts": [{"text": "a"}, {"file_url": "1"}, {"text": "b"}]},
+            },
+            "user",
+            "a\nb",
+            ["1"],
+        ),
+        (
+            {
+                "type": "chat_message",
+                "content": {"files": ["1", {"uri": "2"}], "attachments": [{"download_url": "3"}]},
+            },
+            "user",
+            "",
+            ["1", "2", "3"],
+        ),
+        ({"type": "agent_reply", "state": "", "content": {"text": "t"}}, "assistant", "t", []),
+        ({"type": "agent_reply", "parts": [{"type": "file", "url": "1"}]}, "assistant", "", ["1"]),
+        ({"type": "agent_reply", "state": "failed"}, None, "", []),
+        ({"type": "agent_reply_error"}, None, "", []),
+    ],
+)
+def test_rows_as_turns(row, role, text, files):
+    found = [_turns.file_source(file) for file in _turns.files(row)]
+    assert (_turns.role(row), _turns.text(row), found) == (role, text, files)
+
+
+@pytest.fixture
+def prompt_with(cloud, stack):
+    """A prompt as its handler has it."""
+    seen = []
+    cloud.serve(
+        lambda prompt: seen.append(prompt) or str(prompt.cancelled.wait(PATIENCE)), drain_timeout=0
+    )
+
+    def send(**options):
+        cloud.prompt("hi", **options)
+
+        return until(lambda: seen)[0]
+
+    return send
+
+
+def test_an_attachment_is_still_its_dict(cloud, prompt_with):
+    (file,) = prompt_with(files={"é.png": b"PNG"}).attachments
+    plain = {"type": "file", "blobRef": file["blobRef"]}
+    assert file == pickle.loads(pickle.dumps(file)) == copy.deepcopy(file) == plain
+    assert json.loads(json.dumps(file)) == plain
+    cloud.proxy_page("agentFileResolve", 404, times=4)
+    assert (file.name, file.mime_type, file.read()) == ("é.png", "image/png", b"PNG")
+
+
+def test_save_stays_in_its_folder_and_overwrites_nothing(prompt_with, tmp_path):
+    names = [
+        "../../a.txt",
+        "/etc/a.txt",
+        "..\\a.txt",
+        "..",
+        ".bashrc",
+        "-rf\n\0",
+        "é" * 999,
+        "link",
+    ]
+    folder = tmp_path / "inbox"
+    folder.mkdir()
+    (folder / "link").symlink_to(tmp_path / "elsewhere")
+    files = prompt_with(files={name: name.encode() for name in names}).attachments
+    paths = [file.save(folder) for file in files]
+    assert [path.read_bytes().decode() for path in paths] == names
+    assert [path.name for path in paths[:5]] == [
+        "a.txt",
+        "a-2.txt",
+        "a-3.txt",
+        "attachment",
+        "bashrc",
+    ]
+    assert {path.parent for path in paths} == {folder} and not (tmp_path / "elsewhere").exists()
+
+
+def test_read_has_a_cap_and_a_failed_save_leaves_nothing(cloud, prompt_with, monkeypatch, tmp_path):
+    monkeypatch.setattr(_attachment, "MAX_READ", 10)
+    monkeypatch.setattr("beeos.harness._report._MOST_PATIENCE", 0)
+    (file,) = prompt_with(files={"big": bytes(11)}).attachments
+    with pytest.raises(LimitError, match="use save"):
+        file.read()
+    cloud.inject("storageGet", truncate=True)
+    with pytest.raises(NetworkError):
+        file.save(tmp_path / "inbox")
+    assert not list((tmp_path / "inbox").iterdir())
+
+
+def test_turns_have_their_files_too(cloud, prompt_with):
+    cloud.add_turn("user", "mine", files={"a.txt": b"a"})
+    cloud.add_turn("assistant", "yours", files={"b.csv": b"b"})
+    url = cloud._files._url("GET", cloud.add_file(b"c", "c"))
+    next(iter(cloud._chat.conversation(cloud.conversation_id).messages.values())).fields["content"][
+        "files"
+    ] = [url]
+    files = [file for turn in prompt_with().history(5) for file in turn.attachments]
+    assert [file.read() for file in files] == [b"c", b"a", b"b"] and files[
+        2
+    ].mime_type == "text/csv"
