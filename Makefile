@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip -q
 INTERNAL := PYTHONPATH=internal $(BIN)/python -m
 
-.PHONY: help demo test lint golden chaos interop installs bench bundle clean
+.PHONY: help demo test floors lint golden chaos interop installs bench bundle clean
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -14,6 +14,13 @@ demo: $(VENV)/.plain ## chat with an agent through the local cloud (ARGS=bot.py:
 
 test: $(VENV)/.dev ## run the tests (ARGS go to pytest)
 	$(BIN)/python -m pytest -n 3 $(ARGS)
+
+# The oldest libraries that are supported, which are Ubuntu 22.04's. The tests that are left out
+# need tools that do not install beside them.
+FLOORS := requests==2.25.1 urllib3==1.26.5 websocket-client==1.2.3 pynacl==1.5.0 typing-extensions==4.1.0
+floors: $(VENV)/.floors ## run the tests on the oldest libraries (give it a VENV of its own)
+	$(BIN)/python -m pytest -n 3 --ignore tests/test_examples.py --ignore tests/test_chaos.py \
+		--ignore tests/test_structure.py -k 'not official_client' $(ARGS)
 
 lint: $(VENV)/.dev ## run ruff and strict mypy
 	$(BIN)/ruff check .
@@ -62,6 +69,11 @@ $(VENV)/.plain: setup.cfg | $(BIN)/python
 $(VENV)/.dev: setup.cfg | $(BIN)/python
 	$(call QUIETLY,$(PIP) install -e '.[dev]' $(PINS))
 	@touch $@ $(VENV)/.plain
+
+$(VENV)/.floors: setup.cfg | $(BIN)/python
+	$(call QUIETLY,$(PIP) install -e '.[local]' $(FLOORS) pytest pytest-xdist responses flask \
+		gevent gunicorn prometheus-client pyopenssl==21.0.0 cryptography==3.4.8 rfc8785)
+	@touch $@
 
 # Without sniffio, httpx retries a failing import on every call and the peer is twice as slow.
 $(VENV)/.peer: $(VENV)/.dev

@@ -18,13 +18,14 @@ from . import (
 from ._net.transport import Transport
 from .errors import BeeOSError, OperationError
 from .harness import Call, Harness, Prompt
+from .harness._relay import send
 from .keys import Key, keygen, load_key
 from .wire._canonical import canonical_json
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Harness", "Call", "Prompt", "Transport",
+    "Harness", "Call", "Prompt", "Transport", "send",
     "BeeOSError", "OperationError",
     "Key", "keygen", "load_key", "canonical_json",
     "lease", "delivery", "chat", "terminal", "canvas", "gateway", "realtime",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Callable
 
 from ._face import core_of
@@ -13,10 +12,12 @@ from ._net.trace import TRACE
 from ._net.transport import Transport
 from ._paths import expand
 from ._process import child_environment, end_session, split_command
-from .errors import BeeOSError, StateError
+from ._signals import handling_signals, stop_signals
+from .errors import BeeOSError
 from .harness import Call, Harness
 from .harness import _settings as settings
-from .journal._folder import LOCK_NAME, claim
+from .harness._relay import ask
+from .journal._folder import holder
 from .lease._identity import load as load_identity
 from .wire._json import utf8
 from .wire._routes import ROUTES, is_loopback
@@ -25,7 +26,8 @@ from .wire._types import Message
 
 __all__ = [
     "TRACE", "child_environment", "end_session", "format_time", "is_loopback", "load_identity",
-    "expand", "settings", "split_command", "utf8",
+    "expand", "settings", "ask", "holder", "handling_signals",
+    "stop_signals", "split_command", "utf8",
 ]  # fmt: skip
 
 _TIMEOUT = 5.0
@@ -63,17 +65,6 @@ def observe(
     """Show an observer each HTTP exchange and each realtime row, secrets and all."""
     core_of(core_of(harness).parts.transport).observers.append(on_answer)
     core_of(harness.realtime).interceptors.append(lambda row: on_row(row) is True)
-
-
-def is_in_use(folder: Path) -> bool:
-    try:
-        if (folder / LOCK_NAME).exists():
-            claim(folder).close()
-    except StateError as error:
-        if error.code != "in_use":
-            raise
-        return True
-    return False
 
 
 def reach(transport: Transport, service: str) -> float:

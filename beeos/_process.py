@@ -11,6 +11,7 @@ import subprocess
 import time
 from typing import Any
 
+from ._paths import expand
 from .errors import ConfigError
 
 _OURS = ("BEEOS_", "BRIDGE_KEY_FILE", "AGENT_GATEWAY_URL")
@@ -24,6 +25,7 @@ def split_command(text: str) -> list[str]:
         raise ConfigError(f"cannot be split into words: {error}") from None
     if not words:
         raise ConfigError("is an empty command")
+    words[0] = expand(words[0])
     if not shutil.which(words[0]):
         raise ConfigError(f"names {words[0]!r}, which is not a program on PATH or not executable")
     return words

@@ -14,7 +14,8 @@ from functools import partial
 from typing import Callable, Hashable
 
 from ._net.clock import steady
-from ._threads import Pool, call_each, join, spawn
+from ._threads import Pool, call_each, join, spawn_loop
+from .errors import BeeOSError
 
 log = logging.getLogger("beeos.harness")
 
@@ -51,10 +52,10 @@ class Scheduler:
         self.stuck: set[Turn] = set()
         self.waiting = 0  # turns that are behind another in their lane
 
-    def start(self) -> None:
+    def start(self, on_fatal: Callable[[BeeOSError], object]) -> None:
         """Needed only for timers and the grace."""
         self._pool.keep_one()
-        self._timer_thread = spawn("timer", self._run_timers)
+        self._timer_thread = spawn_loop("timer", self._run_timers, on_fatal)
 
     def close(self, timeout: float) -> None:
         with self._changed:

@@ -6,29 +6,57 @@ import itertools
 import logging
 import threading
 import time
+import weakref
 from collections import deque
+from functools import partial
 from typing import Any, Callable, Iterable
 
 from ._callbacks import check_result
+from .errors import BeeOSError
 
 log = logging.getLogger("beeos")
 
 _IDLE_LIFETIME = 60.0
 _MAX_CALLBACKS = 1_024
+_MAX_FAILURES = 10  # in a minute
 
-
-class _OwnThread(threading.Thread):
-    """A stop joins these, so none of them may wait for a stop."""
+# A stop joins these, so none of them may wait for a stop. They are no subclass of Thread, which
+# gevent may replace after this import.
+_own: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def spawn(name: str, target: Callable[[], object]) -> threading.Thread:
-    thread = _OwnThread(target=target, name=f"beeos-{name}", daemon=True)
+    thread = threading.Thread(None, call_each, f"beeos-{name}", ([target],), daemon=True)
+    _own.add(thread)
     thread.start()
     return thread
 
 
+def spawn_loop(
+    name: str, loop: Callable[[], object], on_fatal: Callable[[BeeOSError], object] | None = None
+) -> threading.Thread:
+    """A loop that fails is logged and entered again. One that keeps failing is fatal."""
+
+    def supervise() -> None:
+        failures: deque[float] = deque(maxlen=_MAX_FAILURES)
+        while True:
+            try:
+                loop()
+                return
+            except Exception as error:
+                log.exception("the %s thread failed", name)
+                failures.append(time.monotonic())
+                if len(failures) == _MAX_FAILURES and failures[-1] - failures[0] < 60:
+                    fatal = BeeOSError(f"the {name} thread keeps failing: {error!r}")
+                    (on_fatal or partial(log.critical, "%s"))(fatal)
+                    return
+            time.sleep(0.1)
+
+    return spawn(name, supervise)
+
+
 def on_own_thread() -> bool:
-    return isinstance(threading.current_thread(), _OwnThread)
+    return threading.current_thread() in _own
 
 
 def join(thread: threading.Thread | None, timeout: float) -> None:

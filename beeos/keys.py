@@ -11,6 +11,7 @@ from typing import Callable
 from nacl.signing import SigningKey
 
 from ._callbacks import blocking
+from ._paths import expand
 from .errors import ConfigError
 
 __all__ = ["Key", "keygen", "load_key"]
@@ -47,8 +48,9 @@ class Key:
 
 def load_key(path: str | os.PathLike[str]) -> Key:
     """Read JSON, a base64 or hex seed, libsodium's 64 bytes, or an unencrypted PEM."""
+    full = expand(path)
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(full, "rb") as file:
             return _parse(file.read(_MAX_FILE + 1))
     except OSError as error:
         cause = f"cannot be read ({error.strerror})"
@@ -67,7 +69,7 @@ def keygen(path: str | os.PathLike[str]) -> Key:
         "publicKey": base64.b64encode(key.public_key).decode(),
         "privateKey": base64.b64encode(seed).decode(),
     }
-    path = os.path.abspath(os.path.expanduser(path))
+    path = os.path.abspath(expand(path))
     if os.path.lexists(path):
         raise ConfigError(f"{path} already exists; a key file is never overwritten")
     descriptor = None

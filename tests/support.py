@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from beeos import Key, backoff, load_key
 from beeos.lease import Lease
 
@@ -103,3 +105,9 @@ def is_gone(pid):
 
 def session(harness):
     return harness._core.latest
+
+
+def needs(present, what):
+    """Skip a test whose tool is missing, unless everything was meant to be installed."""
+    if not present:
+        (pytest.fail if os.environ.get("NOTHING_IS_OPTIONAL") else pytest.skip)(f"needs {what}")

@@ -1,5 +1,6 @@
 """The public surface, as one line for each thing that a program can depend on."""
 
+import functools
 import importlib
 import inspect
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Generic
 
 from typing_extensions import get_args, is_typeddict
 
@@ -23,6 +25,8 @@ DUNDERS = ("__enter__", "__exit__", "__iter__")
 def parameters(name, function):
     yield f"{name}()"
     required = []
+    if inspect.isclass(function) and issubclass(function, Generic):  # 3.8 shows its __new__
+        function = functools.partial(function.__init__, None)
     for index, each in enumerate(inspect.signature(function).parameters.values()):
         if each.name in ("self", "cls"):
             continue

@@ -36,7 +36,7 @@ def saved(tmp_path, monkeypatch):
 
 def test_every_page_with_code_has_a_test_below():
     tested = {"README.md", "getting-started.md", "handlers.md", "clients.md", "testing.md"}
-    tested.add("real-agent.md")
+    tested |= {"real-agent.md", "several-processes.md"}  # the second in test_processes.py
     assert {page for page in PAGES if code(page)} == tested
 
 

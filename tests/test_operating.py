@@ -13,7 +13,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from beeos import Harness, keygen
-from beeos._net.server import Handler, Server
+from beeos._net.server import Server
 from beeos.errors import ConfigError
 from support import APPEND, PATIENCE, RUN_START, runner, session, until
 
@@ -140,7 +140,7 @@ def test_a_server_pauses_while_accept_fails():
             failing.wait()
             raise OSError(errno.EMFILE, "Too many open files")
 
-    server = Server("health", Exhausted(), Handler, None)
+    server = Server("health", Exhausted(), print, 1)
     wait = server._closed.wait
     server._closed.wait = lambda seconds: pauses.put(seconds) or wait(seconds)
     failing.set()

@@ -1,5 +1,6 @@
 """Real TLS with a private CA, directly and through a proxy."""
 
+import base64
 import hashlib
 import io
 import os
@@ -8,17 +9,19 @@ import socket
 import socketserver
 import ssl
 import subprocess
+import sys
 import threading
 
 import pytest
 import requests
 
+import beeos
 from beeos import Transport, gateway, load_key
 from beeos._net.connection import dial
 from beeos._threads import Stop
-from beeos.errors import NetworkError
+from beeos.errors import ConfigError, NetworkError
 from beeos_localcloud._testbed import Testbed
-from support import TEXT, runner
+from support import PATIENCE, TEXT, runner
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +63,9 @@ def proxy(stack):
             head = b""
             while not head.endswith(b"\r\n\r\n"):
                 head += self.request.recv(1) or b"\r\n\r\n"
+            if session.login and base64.b64encode(session.login) not in head:
+                self.request.sendall(b"HTTP/1.1 407 Who are you\r\n\r\n")
+                return
             ports.append(int(head.split()[1].split(b":")[1]))
             with socket.create_connection(
                 ("127.0.0.1", ports[-1])
@@ -81,6 +87,7 @@ def proxy(stack):
     stack.callback(server.shutdown)
     session = requests.Session()
     session.proxies["https"] = f"http://127.0.0.1:{server.server_address[1]}"
+    session.login = None
     return session, ports
 
 
@@ -143,6 +150,8 @@ def test_a_socket_checks_certificates_as_http_does(cloud, certificates, monkeypa
 
 
 @pytest.mark.parametrize("right", [True, False])
+# The server of websockets 13 may raise on its own thread when a client leaves before the handshake.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_sessions_certificate_pin_holds_for_http_and_sockets(cloud, certificates, trusted, right):
     der = ssl.PEM_cert_to_DER_cert((certificates / "cloud.pem").read_text())
     session, pin = requests.Session(), hashlib.sha256(der if right else b"").hexdigest()
@@ -160,3 +169,72 @@ def test_a_sessions_certificate_pin_holds_for_http_and_sockets(cloud, certificat
             else:
                 with pytest.raises(NetworkError, match="certificate is refused: Fingerprints"):
                     reach()
+
+
+@pytest.mark.parametrize(
+    "written", ["first.last:p@ss#/:@{}", " 'HTTP://first.last:p%40ss%23%2F:@{}/' \r"]
+)
+def test_a_proxy_as_people_write_it_carries_http_and_sockets(cloud, trusted, proxy, written):
+    session, _ = proxy
+    session.login = b"first.last:p@ss#/:"
+    session.proxies["https"] = written.format(session.proxies["https"].partition("//")[2])
+    cloud.serve(print, session=session).realtime.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("written", ["ftp://u:hunter2@h", "u:hunter2@h:port", "u:hunter2🐝@h:1"])
+def test_an_unusable_proxy_is_named_at_the_start(cloud, written):
+    session = requests.Session()
+    session.proxies["https"] = written
+    with pytest.raises(ConfigError, match="the proxy") as refusal:
+        cloud.serve(print, session=session)
+    assert "hunter2" not in str(refusal.value) and not cloud.requests()
+
+
+HOSTS = {
+    "gevent": "from gevent import monkey; monkey.patch_all()",
+    "pyopenssl": "import urllib3.contrib.pyopenssl as tls; tls.inject_into_urllib3()",
+}
+BOT = """
+import subprocess
+def answer(prompt):
+    prompt.reply.attach(prompt.attachments[0].read(), name="back")
+    yield subprocess.check_output(["echo", "child"], text=True)
+    prompt.cancelled.wait(60)
+"""
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_everything_works_under_gevent_and_pyopenssl(cloud, trusted, spawn, tmp_path, host):
+    (tmp_path / "bot.py").write_text(HOSTS[host] + BOT)
+    process = spawn("run", "bot.py:answer", "--terminal", "sh", "--relay", "--health-port", "0")
+    data = os.urandom(300_000)
+    prompt = cloud.prompt("hi", files={"a": data})
+    cloud.wait_until(lambda: prompt.text and cloud._realtime.connections)
+    cloud.press_stop(prompt)
+    assert (prompt.wait().text, prompt.outcome) == ("child\n", "cancelled")
+    assert cloud.read_file(prompt.reply["parts"][0]["url"]) == data
+    view = cloud.open_terminal()
+    view.type("seq 300000\n")
+    cloud.wait_until(lambda: "\n300000\r" in view.text[-99:])
+    assert beeos.send(cloud.conversation_id, "relayed", state_dir=cloud.state_dir)["id"]
+    process.terminate()
+    assert process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "command", "advice"),
+    [
+        (f"import requests; {HOSTS['gevent']}", "run", "before anything imports requests"),
+        ("from gevent import monkey; monkey.patch_all(thread=False)", "run", "patch threads too"),
+        (HOSTS["gevent"], "chat", "-m gevent.monkey"),
+    ],
+)
+def test_gevent_in_an_order_that_cannot_work_is_refused(
+    cloud, trusted, tmp_path, first, command, advice
+):
+    (tmp_path / "bot.py").write_text(f"{first}\ndef answer(prompt): return 'green'")
+    done = runner(command, "bot.py:answer", cwd=tmp_path, env={**os.environ, **cloud.environment})
+    assert done.returncode == 2 and advice in done.stderr and "Traceback" not in done.stderr
+    if command == "chat":
+        advised = [sys.executable, *done.stderr.split(sys.executable)[-1].split()]
+        assert subprocess.check_output(advised, input=b"hi", cwd=tmp_path, timeout=60) == b"green\n"

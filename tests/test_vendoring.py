@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from support import PATIENCE, ROOT, TEXT, runner
+from support import PATIENCE, ROOT, TEXT, needs, runner
 
 APP = """
 import sys
@@ -36,8 +36,33 @@ def test_chat_keeps_a_vendored_agent_off_the_configured_cloud(cloud, tmp_path):
     options = {"cwd": tmp_path, "env": {**os.environ, **cloud.environment}}
     said = runner("chat", "bot.py:answer", input="hi", **options).stdout
     assert said.startswith("inst_") and cloud.instance_id not in said
-    refused = runner("chat", "bot.py:harness", **options)
-    assert refused.returncode == 2 and "vendored copy" in refused.stderr
+    assert runner("chat", "bot.py:harness", input="hi", **options).stdout.startswith("inst_")
+
+
+def test_the_runner_drives_a_vendored_harness_with_its_flags_and_errors(cloud, spawn, tmp_path):
+    shutil.copytree(ROOT / "beeos", tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "bot.py").write_text(
+        "from mine import Harness\n"
+        "harness = Harness.from_env(agent_name='Theirs')\n"
+        "harness.on_prompt(lambda prompt: 'vendored')\n"
+        "harness.run()\n"
+    )
+    spawn("run", "bot.py:harness", "--agent-name", "Ours")
+    assert cloud.prompt("hi").wait().text == "vendored"
+    assert cloud.wait_until(lambda: cloud.agents)[0]["name"] == "Ours"
+    second = runner("run", "bot.py:harness", cwd=tmp_path, env={**os.environ, **cloud.environment})
+    assert second.returncode == 1 and "in use" in second.stderr and "Traceback" not in second.stderr
+
+
+def test_the_folder_holds_a_chat_on_the_systems_own_packages(cloud, spawn, tmp_path):
+    python, probe = "/usr/bin/python3", "import nacl, requests, typing_extensions, websocket"
+    found = (
+        shutil.which(python) and subprocess.run([python, "-Ic", probe], timeout=60).returncode == 0
+    )
+    needs(found, "the system's python3-* packages")
+    shutil.copytree(ROOT / "beeos", tmp_path / "myapp" / "_vendor" / "anyname")
+    spawn("-Esc", APP, program=[python])
+    assert cloud.prompt(TEXT).wait().text == TEXT.upper()
 
 
 def test_the_sdk_never_names_itself_the_command_or_asyncio():

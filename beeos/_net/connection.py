@@ -22,7 +22,7 @@ from .exchange import Exchange
 from .http import Http
 from .libraries import frame_reader, under
 
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WOULD_BLOCK = (BlockingIOError, socket.timeout, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _MAX_HANDSHAKE = 65_536
 
 
@@ -96,8 +96,8 @@ class Connection:
 
     def flush(self) -> None:
         try:
-            while self.unsent:
-                del self.unsent[: self.socket.send(self.unsent)]
+            while self.unsent and (count := self.socket.send(self.unsent)):  # gevent's may give 0
+                del self.unsent[:count]
                 self.wrote_at = steady()
         except _WOULD_BLOCK:
             pass

@@ -41,12 +41,12 @@ class Exchange:
 
     def limit(self, sock: socket.socket) -> None:
         """Keep the next wait within the deadline. Setting a timeout costs a thread switch."""
-        left = self.left()
+        left, sock = self.left(), getattr(sock, "socket", sock)
         if not 0 <= (sock.gettimeout() or 0) - left < _SLACK:
             sock.settimeout(left)
 
     def watch(self, sock: Any) -> None:
-        self._socket = getattr(sock, "socket", sock)  # TLS inside TLS wraps the real one
+        self._socket = getattr(sock, "socket", sock)  # pyOpenSSL, and TLS inside TLS, wrap it
         self.left()
 
     def finish(self) -> None:

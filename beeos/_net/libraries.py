@@ -13,8 +13,10 @@ import functools
 import http.client
 import logging
 import os
+import re
 import socket
 import ssl
+import sys
 from types import SimpleNamespace
 from typing import Any, Callable, Iterator, Mapping
 from urllib.parse import urlsplit
@@ -25,11 +27,13 @@ from requests.adapters import HTTPAdapter
 from requests.utils import get_environ_proxies, select_proxy
 from urllib3.connection import HTTPConnection
 
+from .._paths import expand
 from ..errors import BeeOSError, Cancelled, ConfigError, NetworkError
 from ..wire._redact import scrub
 from ..wire._routes import is_loopback
 from .clock import steady
 from .exchange import Exchange, TimedReader
+from .proxy import proxy_url
 
 _POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
 _FAILURES = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
@@ -48,11 +52,17 @@ class Endpoint:
                 proxy = select_proxy(origin, get_environ_proxies(origin))
             if verify is True:
                 verify = os.getenv("REQUESTS_CA_BUNDLE") or os.getenv("CURL_CA_BUNDLE") or True
-        if origin.startswith("https") and isinstance(verify, str) and not os.path.exists(verify):
-            raise ConfigError(f"the CA bundle {verify} does not exist; check REQUESTS_CA_BUNDLE")
+        if origin.startswith("https") and isinstance(verify, (str, os.PathLike)):
+            verify = expand(verify)
+            if not os.path.exists(verify):
+                raise ConfigError(
+                    f"the CA bundle {verify} does not exist; check REQUESTS_CA_BUNDLE"
+                )
+        _check_gevent(origin)
+        proxy = proxy_url(proxy) if proxy and proxy.strip() else ""
         self.proxies, self.verify = {"all": proxy} if proxy else {}, verify
         self._origin, self._cert = origin, session.cert
-        self._adapter = _own_copy(session.get_adapter(origin + "/"))
+        self._adapter = _own_copy(session.get_adapter(origin + "/"), proxy)
         for name in ("urllib3.connectionpool", "urllib3.connection"):
             logging.getLogger(name).addFilter(_is_not_ours)
 
@@ -98,7 +108,8 @@ class Endpoint:
             port = url.port or (443 if url.scheme == "https" else 80)
             connection.set_tunnel(url.hostname, port, headers=adapter.proxy_headers(proxy))
         connection.connect()
-        return connection.sock
+        sock = connection.sock
+        return sock if hasattr(sock, "setblocking") else _PyOpenSslSocket(sock)
 
 
 class Answer:
@@ -170,15 +181,48 @@ def _network_error(label: str, error: BaseException, exchange: Exchange) -> BeeO
         if inner is None:
             break
         error = inner
-    unpinned = "Fingerprints did not match" in str(error)
-    mismatch = urllib3.util.ssl_match_hostname.CertificateError
-    if unpinned or isinstance(error, (ssl.CertificateError, mismatch)):
+    # The classes differ between versions of urllib3, and under pyOpenSSL.
+    said = f"{type(error).__name__} {error}"
+    if re.search(
+        "Cert(ificate|Verification)Error|certificate verify failed|Fingerprints did not", said
+    ):
         cause = getattr(error, "verify_message", error)
         return NetworkError(f"{label}: the TLS certificate is refused: {cause}", code="certificate")
     if isinstance(error, socket.timeout) or steady() >= exchange.deadline:
         return NetworkError(f"{label}: no whole answer in time", code="timeout", transient=True)
     cause = scrub(str(error)[:200]) if isinstance(error, OSError) else type(error).__name__
     return NetworkError(f"{label}: {cause}", transient=True)
+
+
+def _check_gevent(origin: str) -> None:
+    monkey = sys.modules.get("gevent.monkey")
+    if not (monkey and monkey.is_module_patched("socket")):
+        return
+    if not monkey.is_module_patched("threading"):
+        raise ConfigError("gevent's sockets cannot pass between real threads; patch threads too")
+    context = getattr(urllib3.util.ssl_, "SSLContext", None)
+    stale = context is not ssl.SSLContext and getattr(context, "__module__", "") == "ssl"
+    if stale and origin.startswith("https"):
+        raise ConfigError(
+            "gevent patched ssl after urllib3 was imported, so TLS cannot work. "
+            "Call monkey.patch_all() before anything imports requests or urllib3"
+        )
+
+
+class _PyOpenSslSocket:
+    """urllib3's wrapper of a pyOpenSSL connection, as a socket that need not block."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped, self.socket, self._unsent = wrapped, wrapped.socket, b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped if hasattr(self._wrapped, name) else self.socket, name)
+
+    def send(self, data: bytes) -> int:
+        self._unsent = self._unsent or bytes(data[:16_384])  # a retry must use the same buffer
+        count: int = self._wrapped._send_until_done(self._unsent)
+        self._unsent = b""
+        return count
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:
@@ -236,6 +280,11 @@ def _timed(kind: type[Any]) -> type[Any]:
 
 
 class _Adapter(HTTPAdapter):
+    _proxy = ""
+
+    def proxy_headers(self, proxy: str) -> Any:
+        return super().proxy_headers(self._proxy)  # requests 2.27.0 drops the login from `proxy`
+
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         # The one step that sees the pool in every version of requests.
         conn.ConnectionCls = _timed(conn.ConnectionCls)
@@ -267,7 +316,7 @@ class _PlainAdapter(_Adapter):
         return SimpleNamespace(raw=resp, request=req, status_code=resp.status, headers=resp.headers)
 
 
-def _own_copy(adapter: Any) -> Any:
+def _own_copy(adapter: Any, proxy: str) -> Any:
     """The session's adapter with all its settings, but with our own pools and no retries."""
     if not isinstance(adapter, HTTPAdapter):
         return adapter
@@ -281,6 +330,7 @@ def _own_copy(adapter: Any) -> Any:
         max_retries=urllib3.Retry(0, read=False),
         _pool_maxsize=_POOL_SIZE,
         _pool_block=False,
+        _proxy=proxy,
     )
     return own
 

@@ -1,63 +1,56 @@
-"""A small HTTP server on one thread, which sleeps until a request comes."""
+"""Serving a listening socket, on a few threads that sleep until a client comes."""
 
 from __future__ import annotations
 
 import contextlib
 import socket
 import threading
-from http.server import BaseHTTPRequestHandler
-from typing import Any
+from functools import partial
+from typing import Callable
 
-from .._threads import call_each, join, spawn
-from .exchange import Exchange, TimedReader
+from .._forks import undone_in_children
+from .._threads import Pool, join, spawn_loop
 
-_PATIENCE = 1.0  # for a whole request, so that one slow client cannot hold up the next for long
-
-
-class Handler(BaseHTTPRequestHandler):
-    timeout = _PATIENCE
-    server: Any  # whatever was given to the `Server`
-
-    def setup(self) -> None:
-        super().setup()
-        self.rfile.close()
-        self.rfile = TimedReader(self.connection, Exchange(_PATIENCE)).makefile("rb")
-
-    def answer(self, status: int, content_type: str, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body if self.command != "HEAD" else b"")
-
-    def log_message(self, *_: Any) -> None:
-        pass
+_PAUSE = 0.25
 
 
 class Server:
+    """`serve(client)` runs for up to `size` clients at once. The rest wait in the backlog."""
+
     def __init__(
-        self, name: str, listener: socket.socket, handler: type[Handler], context: Any
+        self,
+        name: str,
+        listener: socket.socket,
+        serve: Callable[[socket.socket], object],
+        size: int,
     ) -> None:
-        self._listener, self._handler, self._context = listener, handler, context
-        self._closed = threading.Event()
-        self._thread = spawn(name, self._accept)
+        self._listener, self._serve = listener, serve
+        self._pool, self._free = Pool(name, size), threading.Semaphore(size)
+        self._closed, self._open = threading.Event(), contextlib.ExitStack()
+        self._open.enter_context(undone_in_children(listener.close))
+        self._thread = spawn_loop(name, self._accept)
 
     def close(self) -> None:
         self._closed.set()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes accept() on Linux,
-        self._listener.close()  # as this does elsewhere
+        self._open.close()  # as closing does elsewhere
         join(self._thread, 2)
+        self._pool.join(2)
 
     def _accept(self) -> None:
         while not self._closed.is_set():
+            if not self._free.acquire(timeout=_PAUSE):
+                continue
             try:
-                client, _ = self._listener.accept()
+                self._pool.submit(partial(self._serve_one, self._listener.accept()[0]))
             except OSError:
-                self._closed.wait(0.25)  # it fails at once for as long as no descriptor is left
-            else:
-                call_each([self._serve], client)
+                self._free.release()
+                self._closed.wait(_PAUSE)  # it fails at once for as long as no descriptor is left
 
-    def _serve(self, client: socket.socket) -> None:
-        with client, contextlib.suppress(OSError):
-            self._handler(client, ("", 0), self._context)
+    def _serve_one(self, client: socket.socket) -> None:
+        try:
+            with client, contextlib.suppress(OSError):
+                self._serve(client)
+        finally:
+            self._free.release()

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Callable, Protocol, TypeVar
 from .. import backoff
 from .._callbacks import blocking
 from .._face import Face
-from .._threads import Stop, join, spawn
+from .._threads import Stop, join, spawn_loop
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from ..wire._frames import is_final_close
 from ..wire._lease import Lease
@@ -78,7 +78,7 @@ class SocketLoop:
     def reopen(self) -> None:
         """Take messages again after a stop, as before the first start."""
         with self._changed:
-            self._stopped = False
+            self._stopped, self._pid = False, os.getpid()
 
     def start(self) -> None:
         with self._changed:
@@ -87,7 +87,7 @@ class SocketLoop:
             self._stopped = False
             if self._thread is None:
                 self._pid = os.getpid()
-                self._thread = spawn(self.name, self._run)
+                self._thread = spawn_loop(self.name, self._run)
 
     def stop(self) -> None:
         with self._changed:
@@ -174,8 +174,9 @@ class SocketLoop:
             with self._changed:
                 self._waker.close()
                 self._wakeups.close()
-                self._thread = self._waker = None
-                self._outbox = Outbox()
+                self._waker, self._outbox = None, Outbox()
+        with self._changed:
+            self._thread = None
 
     def _await_lease(self) -> bool:
         with self._changed:
@@ -241,7 +242,7 @@ class SocketLoop:
 
         self._expect_by = self._renew_at = math.inf
         connection = dial(self._http, *self._target(), self._lease_over, MAX_MESSAGE)
-        with connection.socket, selectors.DefaultSelector() as selector:
+        with contextlib.closing(connection.socket), selectors.DefaultSelector() as selector:
             selector.register(self._wakeups, selectors.EVENT_READ)
             try:
                 self._greet(connection)

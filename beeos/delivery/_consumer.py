@@ -75,7 +75,7 @@ class Consumer:
         if self._started:
             raise ConfigError("a consumer is started only once")
         self._started = True
-        self._intake.start()
+        self._intake.start(self._fail)
 
     def stop(self, timeout: float = 30.0) -> None:
         """Stop reading, and give running handlers `timeout` seconds. The rest come back later.
@@ -94,6 +94,11 @@ class Consumer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _fail(self, error: BeeOSError) -> None:
+        log.error("the consumer stops: %s", error)
+        self._report(error)
         self.stop()
 
     def _shut_down(self, timeout: float) -> None:

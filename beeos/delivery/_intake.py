@@ -14,7 +14,7 @@ from .._face import core_of
 from .._net.clock import steady
 from .._net.scope import ONCE, Pinned, Scope
 from .._net.transport import Transport
-from .._threads import Stop, join, spawn
+from .._threads import Stop, join, spawn_loop
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost
 from ..wire._types import Delivery
 from ._client import Client
@@ -93,10 +93,10 @@ class Intake:
         self._reader: threading.Thread | None = None
         self._renewer: threading.Thread | None = None
 
-    def start(self) -> None:
+    def start(self, on_fatal: Callable[[BeeOSError], object]) -> None:
         self._leases.watchers.append(self._on_lease)
-        self._renewer = spawn("renewer", self._renew_and_ack)
-        self._reader = spawn("reader", self._read)
+        self._renewer = spawn_loop("renewer", self._renew_and_ack, on_fatal)
+        self._reader = spawn_loop("reader", self._read, on_fatal)
 
     def pause(self) -> None:
         """Read no more, an open long poll included. What is held is still renewed."""

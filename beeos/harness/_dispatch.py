@@ -134,6 +134,9 @@ class Dispatcher:
             else:
                 _refuse(operation, OperationError("INVALID_EXECUTION_GRANT", f"bad grant: {error}"))
             return
+        except Exception:
+            operation.release(Event.POSTPONE)  # or it would hold its conversation for ever
+            raise
         if invocation.method == CANCEL:
             target = _assumed.cancel_target(invocation.params)
             found = self._cancel(invocation.conversation_id, target)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, TypeVar, ove
 
 from .._callbacks import blocking
 from .._face import Face
-from .._signals import handling_signals
+from .._signals import handling_signals, stop_signals
 from .._threads import on_own_thread
 from ..errors import ConfigError
 from ..wire import _assumed
@@ -42,6 +42,8 @@ class Sessions:
         with self.starting:
             if self.latest.alive:
                 raise ConfigError("the harness is already started")
+            if self.latest.was_forked_from:
+                raise ConfigError("this harness ran at a fork; start it only after the fork")
             self.latest = session
             session.start()
 
@@ -118,11 +120,11 @@ class Harness(Face[Sessions]):
         return self._core.latest.stats()
 
     def run(self) -> None:
-        """Serve until `stop()`, SIGTERM or Ctrl-C. Raises the error that ended it, if one did."""
-        if _settings.imposed.get() is not None:
+        """Serve until `stop()`, SIGTERM, SIGHUP or Ctrl-C. Raises any error that ended it."""
+        if _settings.imposed() is not None:
             return  # our module is being imported by a command that will run us itself
         session = Session(self._core.parts)
-        with handling_signals(session.on_signal):
+        with handling_signals(session.on_signal, *stop_signals()):
             self._core.start(session)
             session.join()
         if session.fatal:

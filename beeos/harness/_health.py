@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import socket
+from http.server import BaseHTTPRequestHandler
 from typing import Any, Callable
 
-from .._net.server import Handler, Server
+from .._net.exchange import Exchange, TimedReader
+from .._net.server import Server
 from ..errors import ConfigError
 
+_PATIENCE = 1.0  # for a whole request, so that slow clients cannot hold up a probe for long
 _METRICS = {
     "healthy": ("gauge", "1 unless a fatal error came or stuck handlers hold every worker"),
     "ready": ("gauge", "1 while the harness holds a lease and takes work"),
@@ -43,10 +46,21 @@ class HealthServer(Server):
         except OSError as error:
             raise ConfigError(f"the health port {host}:{port} cannot be used: {error}") from None
         self.address = listener.getsockname()[:2]
-        super().__init__("health", listener, _Probes, stats)
+        super().__init__("health", listener, lambda client: _Probes(client, ("", 0), stats), 4)  # type: ignore[arg-type]
 
 
-class _Probes(Handler):
+class _Probes(BaseHTTPRequestHandler):
+    timeout = _PATIENCE
+    server: Any  # in a server's place, the function that gives the numbers
+
+    def setup(self) -> None:
+        super().setup()
+        self.rfile.close()
+        self.rfile = TimedReader(self.connection, Exchange(_PATIENCE)).makefile("rb")
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
     def do_GET(self) -> None:
         path, stats = self.path.partition("?")[0].rstrip("/"), self.server()
         name = {"/healthz": "healthy", "/readyz": "ready"}.get(path)
@@ -56,6 +70,10 @@ class _Probes(Handler):
             status, text = 404, "try /healthz, /readyz or /metrics\n"
         else:
             status, text = (200, "ok\n") if stats[name] else (503, f"not {name}\n")
-        self.answer(status, "text/plain; version=0.0.4", text.encode())
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain; version=0.0.4")
+        self.send_header("Content-Length", str(len(text)))
+        self.end_headers()
+        self.wfile.write(text.encode() if self.command != "HEAD" else b"")
 
     do_HEAD = do_OPTIONS = do_POST = do_GET  # load balancers probe with any of them

@@ -28,7 +28,9 @@ class Keywords(TypedDict, total=False):
     grants: Literal["verify", "require", "off"] | None
     agent_name: str | None
     realtime: bool | None
-    terminal: str | Sequence[str] | None
+    standby: bool | None
+    relay: bool | None
+    terminal: str | Sequence[str] | Literal[False] | None
     health_port: int | None
     health_host: str | None
     key: Key | None

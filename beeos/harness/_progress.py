@@ -8,6 +8,7 @@ from typing import Callable
 
 from .._threads import Pool
 from ..wire._types import JsonObject
+from ._services import log
 
 _MAX_UNSENT = 16  # past this, the oldest are dropped: newer ones say more
 
@@ -42,4 +43,8 @@ class Progress:
                     self._changed.notify_all()
                     return
                 payload = self._unsent.popleft()
-            taken = self._send(payload)
+            try:
+                taken = self._send(payload)
+            except Exception:  # the final response waits for this loop to end
+                log.exception("a progress report failed")
+                taken = False

@@ -251,7 +251,7 @@ class Report:
         return False
 
     def _send_progress(self, payload: JsonObject) -> bool:
-        with contextlib.suppress(BeeOSError), self._optional(
+        with contextlib.suppress(LeaseLost, Cancelled), self._optional(
             _assumed.PROGRESS, even_transient=True
         ):
             return self._append(_assumed.PROGRESS, payload) != "outcome_unknown"

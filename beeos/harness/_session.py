@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
+import signal
 import threading
 from functools import partial
 from typing import Any
@@ -18,11 +20,13 @@ from ..wire._methods import CANCEL, PROMPT
 from ._agents import Declaration
 from ._dispatch import Dispatcher
 from ._parts import Parts
+from ._relay import Relay
 from ._roster import OUTCOMES, Roster
 from ._services import Services, log
 from ._state import Phase
 
 MAX_WAITING = 1_000  # operations that wait for their conversation, beyond the prefetch
+_STANDBY_POLL = 0.5
 
 
 class Session:
@@ -30,6 +34,8 @@ class Session:
         self._parts, self._settings, self._keeper = parts, parts.settings, core_of(parts.lease)
         self._scheduler = Scheduler(self._settings.workers, self._settings.cancel_grace)
         self._roster: Roster | None = None
+        self._relay: Relay | None = None
+        self._running_in: int | None = None  # the process
         self._thread: threading.Thread | None = None
         # A SimpleQueue, because a signal handler may put to it while any lock is held.
         self._stop_requests: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -40,19 +46,30 @@ class Session:
     def alive(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
+    @property
+    def was_forked_from(self) -> bool:
+        return self._running_in not in (None, os.getpid())
+
     def start(self) -> None:
         with contextlib.ExitStack() as shutdown:
-            shutdown.callback(self._parts.transport.close)
-            self._go_live(shutdown)
-            self._thread = spawn("harness", partial(self._stop_when_asked, shutdown.pop_all()))
+            http = core_of(self._parts.transport)
+            shutdown.callback(http.close)
+            for origin, _ in http.services.values():
+                http.endpoint(origin)  # a proxy or a CA bundle that cannot be used is named now
+            live = self._take_folder(shutdown)
+            self._serve_health(shutdown)
+            if live:
+                self._go_live(shutdown)
+            self._running_in = os.getpid()
+            self._thread = spawn("harness", partial(self._run, shutdown.pop_all(), live))
 
     def ask_to_stop(self) -> None:
         self._stopping = True
         self._stop_requests.put(None)
 
-    def on_signal(self, *_: object) -> None:
-        """The first signal drains, and a second ends the drain."""
-        if self._stopping and self._roster:
+    def on_signal(self, number: int, _frame: object) -> None:
+        """The first signal drains, and a second ends the drain. A terminal may hang up twice."""
+        if self._stopping and self._roster and number in (signal.SIGTERM, signal.SIGINT):
             self._roster.hurry()
         self.ask_to_stop()
 
@@ -78,16 +95,25 @@ class Session:
             "clock_offset_seconds": core_of(self._parts.transport).clock.offset,
         }
 
+    def _take_folder(self, shutdown: contextlib.ExitStack) -> bool:
+        settings = self._settings
+        try:
+            self._journal = Journal(settings.state_dir if settings.journal == "disk" else None)
+        except StateError as error:
+            if error.code == "in_use" and settings.standby:
+                return False
+            raise
+        shutdown.callback(self._journal.close)
+        return True
+
     def _go_live(self, shutdown: contextlib.ExitStack) -> None:
         """Intake starts last and stops first. Each part stops before those that it needs."""
         parts, settings = self._parts, self._settings
-        journal = self._journal = Journal(
-            settings.state_dir if settings.journal == "disk" else None
-        )
-        shutdown.callback(journal.close)
-        self._serve_health(shutdown)
-        self._services = Services(parts.transport, settings.delivery_key, journal, self._fail)
+        self._services = Services(parts.transport, settings.delivery_key, self._journal, self._fail)
         self._declaration = Declaration(parts, self._services.background)
+        if settings.relay:
+            self._relay = Relay(parts, self.stats)
+            shutdown.callback(self._relay.close)
         self._hold_lease(shutdown)
 
         self._roster = roster = Roster(self._services, self._scheduler)
@@ -98,7 +124,7 @@ class Session:
         shutdown.callback(self._services.on_cancel.join, 1)
         shutdown.callback(self._declaration.stop.set)
         shutdown.callback(self._scheduler.close, 1.5)
-        self._scheduler.start()
+        self._scheduler.start(self._fail)
         self._open_sockets(shutdown)
 
         intake = Intake(
@@ -110,7 +136,7 @@ class Session:
             read_count=max(settings.prefetch, settings.workers),
             renew_interval=settings.renew_interval,
         )
-        intake.start()
+        intake.start(self._fail)
         idempotent = {method for method, handler in parts.handlers.items() if handler.idempotent}
         shutdown.callback(parts.transport.close)  # ends a fetch of keys that nothing needs now
         shutdown.callback(intake.close)
@@ -165,6 +191,8 @@ class Session:
             if self._journal.mend():
                 folder = self._settings.state_dir
                 log.warning("the journal in %s was deleted or replaced; it is saved again", folder)
+            if self._relay:
+                self._relay.mend()
             self._mending_failed = False
         except StateError as error:
             # One failure may be a race with whatever is still deleting the folder.
@@ -178,7 +206,25 @@ class Session:
             self.fatal = error
         self.ask_to_stop()
 
-    def _stop_when_asked(self, shutdown: contextlib.ExitStack) -> None:
-        with shutdown:
-            self._stop_requests.get()
-            log.info("stopping")
+    def _run(self, shutdown: contextlib.ExitStack, live: bool) -> None:
+        try:
+            with shutdown:
+                if live or self._stand_by(shutdown):
+                    self._stop_requests.get()
+                log.info("stopping")
+        except Exception as error:
+            self._fail(error if isinstance(error, BeeOSError) else BeeOSError(repr(error)))
+        finally:
+            self._running_in = None
+
+    def _stand_by(self, shutdown: contextlib.ExitStack) -> bool:
+        """Wait for the folder, and go live. False if a stop comes first."""
+        log.info("standing by until %s is free", self._settings.state_dir)
+        shutdown.callback(self._keeper.stop)  # ends a `lease.wait()`
+        while not self._stopping:
+            if self._take_folder(shutdown):
+                self._go_live(shutdown)
+                return True
+            with contextlib.suppress(queue.Empty):
+                self._stop_requests.get(timeout=_STANDBY_POLL)
+        return False

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import difflib
 import math
 import os
 import re
+import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from .. import backoff
+from .._paths import expand
 from .._process import split_command
 from ..errors import ConfigError
 from ..keys import Key
@@ -24,17 +26,24 @@ from ..wire._routes import base_url
 if TYPE_CHECKING:
     import requests
 
-# Set while the command or a test imports a user's module: these beat the module's own settings.
-imposed: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
-    "imposed", default=None
-)
-
 _VARIABLES = {
     "gateway_url": ("AGENT_GATEWAY_URL",),
     "key_file": ("BEEOS_KEY_FILE", "BRIDGE_KEY_FILE"),
 }
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
-_SWITCH.update(dict.fromkeys(("0", "false", "no", "off"), False))
+_SWITCH = {
+    **dict.fromkeys(("1", "true", "yes", "on", "enabled"), True),
+    **dict.fromkeys(("0", "false", "no", "off", "disabled", "none"), False),
+}
+_CAN_BE_OFF = ("delivery_key", "agent_name", "terminal", "health_port")
+
+
+def imposed() -> Mapping[str, Any] | None:
+    """While the command or a test imports a user's module, the settings that beat the module's.
+
+    They are kept over there, so that a vendored copy of this folder finds them too.
+    """
+    command = sys.modules.get("harness_runner._target")
+    return command.imposed.get() if command else None
 
 
 def _instance_id(text: str) -> str:
@@ -44,7 +53,7 @@ def _instance_id(text: str) -> str:
 
 
 def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
+    return Path(expand(text))
 
 
 def _name(text: str) -> str | None:
@@ -118,6 +127,8 @@ class Settings:
     realtime: bool | None = _setting(
         _switch, "hold the socket that Stop arrives on (default: with a prompt handler)"
     )
+    standby: bool = _setting(_switch, "wait for the state folder if another process has it", False)
+    relay: bool = _setting(_switch, "let this user's other processes post with `send`", False)
     terminal: Sequence[str] | None = _setting(
         split_command, "serve this command to whoever Cloud admits to the terminal"
     )
@@ -172,6 +183,27 @@ def parsed(name: str, value: object, parse: Callable[[str], Any]) -> Any:
         raise ConfigError(f"{variables(name)[0]} ({flag(name)}) {error}") from None
 
 
+def _parse(name: str, text: str) -> Any:
+    """A word for on or off is never taken for a command, a name, a secret or a path."""
+    parse, word = FIELDS[name].metadata["parse"], _SWITCH.get(text.lower())
+    if word is None or parse not in (split_command, _name, _secret, _path, str):
+        return None if word is False and text != "0" and name in _CAN_BE_OFF else parse(text)
+    if word or name not in _CAN_BE_OFF:
+        raise ConfigError(f"needs a value, not {text!r}: {FIELDS[name].metadata['help']}")
+    return None
+
+
+def folder_of(given: Mapping[str, Any]) -> Path:
+    """The state folder, for a process that needs no other setting."""
+    found = {}
+    for name in ("state_dir", "instance_id"):
+        if text := given.get(name) or from_variables(name):
+            found[name] = parsed(name, text, partial(_parse, name))
+    if not found:
+        raise ConfigError("set BEEOS_STATE_DIR or BEEOS_INSTANCE_ID, as the harness has them")
+    return state_folder(found.get("state_dir"), found.get("instance_id", ""))
+
+
 def _missing(name: str) -> str:
     if from_variables(name):
         return f"pass {name}=, or call Harness.from_env() to read {variables(name)[0]}"
@@ -180,7 +212,7 @@ def _missing(name: str) -> str:
 
 def resolve(given: Mapping[str, Any]) -> Settings:
     """Check every setting, and name all that are wrong at once."""
-    values, problems = {**given, **(imposed.get() or {})}, []
+    values, problems = {**given, **(imposed() or {})}, []
     known = [field.name for field in dataclasses.fields(Settings)]
     for name in ("gateway_url", "message_url", "instance_id", "key_file"):
         if values.get(name) is None and not (name == "key_file" and values.get("key")):
@@ -193,13 +225,16 @@ def resolve(given: Mapping[str, Any]) -> Settings:
             del values[name]
         elif name in FIELDS and not (name == "terminal" and isinstance(value, (list, tuple))):
             try:
-                values[name] = parsed(name, value, FIELDS[name].metadata["parse"])
+                values[name] = parsed(name, value, partial(_parse, name))
             except ConfigError as error:
                 problems.append(str(error))
     if problems:
         raise ConfigError("\n".join(problems))
     settings = Settings(**values)
-    settings.state_dir = state_folder(settings.state_dir, settings.instance_id)
+    on_disk = settings.journal == "disk"
+    if (settings.standby or settings.relay) and not on_disk:
+        raise ConfigError("--standby and --relay need the state folder, so not --journal memory")
+    settings.state_dir = state_folder(settings.state_dir, settings.instance_id, on_disk)
     settings.capabilities = listed(settings.capabilities)
     settings.agents = _agents(settings)
     return settings

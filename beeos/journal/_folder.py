@@ -21,8 +21,10 @@ from ..errors import StateError
 
 LOCK_NAME = "lock"
 
-_F_OFD_SETLK = 37  # fcntl names it only from Python 3.9
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # fcntl names them only from Python 3.9
 _FLOCK = struct.Struct("hhqqi0q")  # type, whence, start, length, pid
+# An open-file lock names no process, so ours does that by how far it reaches past SQLite's bytes.
+_SQLITES_END = 0x40000200
 # The bytes on which SQLite shows that it has a database, and that database's index, open.
 _DATABASE_IN_USE, _INDEX_IN_USE = (0x40000002, 510), (128, 1)
 
@@ -32,7 +34,9 @@ def claim(folder: Path) -> contextlib.ExitStack:
     try:
         with contextlib.ExitStack() as held:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not _lock(held, str(folder / LOCK_NAME), 0, 0, exclusive=True):
+            if not _lock(
+                held, str(folder / LOCK_NAME), 0, _SQLITES_END + os.getpid(), exclusive=True
+            ):
                 lock = sqlite3.connect(str(folder / LOCK_NAME), timeout=0, check_same_thread=False)
                 held.callback(lock.close)
                 lock.execute("PRAGMA journal_mode = MEMORY")
@@ -43,6 +47,26 @@ def claim(folder: Path) -> contextlib.ExitStack:
             message = f"the state folder {folder} is in use by another harness"
             raise StateError(message, code="in_use") from None
         raise StateError(f"the state folder {folder} cannot be written: {error}") from None
+
+
+def holder(folder: Path) -> int | None:
+    """The id of the process that holds the folder, 0 if it does not show, or None if none does."""
+    if not (folder / LOCK_NAME).exists():
+        return None
+    try:
+        if sys.platform == "linux":
+            import fcntl
+
+            with contextlib.suppress(OSError), open(folder / LOCK_NAME, "rb") as file:
+                wish = _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)
+                kind, _, _, length, pid = _FLOCK.unpack(fcntl.fcntl(file, _F_OFD_GETLK, wish))
+                return None if kind == fcntl.F_UNLCK else int(max(pid, length - _SQLITES_END, 0))
+        claim(folder).close()
+    except StateError as error:
+        if error.code != "in_use":
+            raise
+        return 0
+    return None
 
 
 def show_in_use(held: contextlib.ExitStack, database: str) -> None:

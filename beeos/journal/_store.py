@@ -14,6 +14,7 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._paths import expand
 from ..errors import StateError
 from ..wire._json import decode_batch, encode, utf8
 from ._folder import LOCK_NAME, claim, file_ids, show_in_use
@@ -207,7 +208,7 @@ def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
 
     It only reads, so another process may call it beside a live harness.
     """
-    where = os.path.join(state_dir, FILE_NAME)
+    where = os.path.join(expand(state_dir), FILE_NAME)
     if not os.path.exists(where):
         return []
     # With no log beside it, nobody has it open, and even a reader would leave files behind.

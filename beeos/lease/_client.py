@@ -43,7 +43,7 @@ class Client(Face[Keeper]):
         manifest_digest: str = MANIFEST_DIGEST,
     ) -> None:
         blocking(connection_status)
-        folder = state_folder(state_dir, instance_id)
+        folder = state_folder(state_dir, instance_id, save_identity)
         store = IdentityStore(folder, instance_id, handler_identity, saving=save_identity)
         registrar = Registrar(core_of(transport), instance_id, contract_revision, manifest_digest)
         self._core = Keeper(registrar, store, fenced_retry, starvation_after, connection_status)

@@ -10,7 +10,8 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import StateError
+from .._paths import expand
+from ..errors import ConfigError, StateError
 from ..wire._json import as_object, counter, need
 from ..wire._time import format_time
 
@@ -43,10 +44,21 @@ def derived(instance_id: str) -> Identity:
     return Identity(str(uuid.uuid4()), handler, store, "1")
 
 
-def state_folder(given: str | os.PathLike[str] | None, instance_id: str) -> Path:
+def state_folder(
+    given: str | os.PathLike[str] | None, instance_id: str, saving: bool = True
+) -> Path:
     """A harness and a lone lease client share the default, and so the identity that Cloud knows."""
     home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return Path(os.path.expanduser(given or Path(home, "beeos", instance_id))).absolute()
+    try:
+        return Path(expand(given or Path(home, "beeos", instance_id))).absolute()
+    except ConfigError:
+        if given:
+            raise
+        if saving:
+            raise ConfigError(
+                "there is no home for the state folder; set BEEOS_STATE_DIR"
+            ) from None
+        return Path(os.devnull)  # nothing is to be found in it
 
 
 def load(folder: Path) -> Identity | None:

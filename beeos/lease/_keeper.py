@@ -120,6 +120,9 @@ class Keeper:
         except BeeOSError as error:
             log.error("%s", error)
             self.fatal = error
+        except Exception as error:
+            log.exception("the lease thread failed")
+            self.fatal = BeeOSError(f"the lease thread failed: {error!r}")
         finally:
             self._guard_identity()
             self._publish(None)

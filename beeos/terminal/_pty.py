@@ -12,7 +12,6 @@ import struct
 import subprocess
 import termios
 import threading
-from functools import partial
 from typing import Callable
 
 from .._process import child_environment, end_session
@@ -21,6 +20,12 @@ from ..errors import BeeOSError, LimitError
 
 _MAX_UNTYPED = 1 << 20
 _CHECK_EVERY = 1.0  # for a process that has ended while one of its jobs keeps the terminal open
+
+
+def _take_terminal() -> None:
+    """In the child, for Ctrl-C and jobs. gevent would do `start_new_session` only after this."""
+    os.setsid()
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 class Pty:
@@ -51,9 +56,7 @@ class Pty:
                     stdout=tty,
                     stderr=tty,
                     env={"TERM": "xterm-256color", **child_environment()},
-                    start_new_session=True,
-                    # Its controlling terminal, for Ctrl-C and jobs. One C call, so safe in a fork.
-                    preexec_fn=partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0),
+                    preexec_fn=_take_terminal,
                 )
             os.set_blocking(self._master, False)
             os.set_blocking(self._waker, False)

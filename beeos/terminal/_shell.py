@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Sequence
 from .._face import core_of
 from .._net.clock import steady
 from .._process import split_command
-from .._threads import join, spawn
+from .._threads import join, spawn_loop
 from ..errors import ConfigError
 from ..wire import _terminal
 from ..wire._types import ConnectionState
@@ -52,7 +52,7 @@ class Shell:
         if not self._serving:
             self._serving = True
             self._client.start()
-            self._thread = spawn("pty-input", self._feed)
+            self._thread = spawn_loop("pty-input", self._feed)
 
     def stop(self) -> None:
         """Close the socket, and end the command with all its jobs."""

@@ -9,6 +9,7 @@ from beeos import Harness, Prompt
 from beeos._command import split_command
 from beeos.errors import ConfigError
 
+from . import _logs
 from ._program import Program
 from ._target import load_target
 
@@ -19,7 +20,10 @@ def load_agent(
     default: Callable[[Prompt], object] | None = None,
 ) -> Harness:
     if args.target:
-        return load_target(args.target, settings)
+        harness, module = load_target(args.target, settings)
+        _logs.configure(args, module)
+        return harness
+    _logs.configure(args)
     if args.exec is not None:
         try:
             default = Program(split_command(args.exec))

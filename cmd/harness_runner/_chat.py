@@ -9,6 +9,7 @@ import io
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from beeos_localcloud._testbed import Testbed
 
 from ._agent import load_agent
 from ._screen import Screen, note
+from ._target import sdk_of
 
 _HELP = """\
 /attach PATH         send this file with your next message
@@ -40,17 +42,25 @@ def main(args: argparse.Namespace) -> int:
     for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding, errors="replace")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:
+        leaving = set(_command.stop_signals()) - {signal.SIGINT}
+        stack.enter_context(_command.handling_signals(lambda *_: sys.exit(0), *leaving))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="beeos-chat-"))
         cloud = stack.enter_context(Testbed(Path(folder)))
         os.environ.update(cloud.environment)  # for a vendored SDK, or clients made at import
         has_sockets = importlib.util.find_spec("websockets")
-        usual = (
-            {} if has_sockets else {"realtime": _command.settings.from_variables("realtime") or 0}
-        )
-        harness = load_agent(args, {**usual, **args.flags, **cloud.settings}, _built_in)
-        settings = _command.settings_of(harness)
+        if not has_sockets:
+            os.environ.setdefault("BEEOS_REALTIME", "off")
+        was_patched = _is_patched()
+        harness = load_agent(args, {**args.flags, **cloud.settings}, _built_in)
+        if _is_patched() and not was_patched:
+            shutil.rmtree(folder)
+            stack.pop_all()  # its threads can no longer be stopped in order
+            raise ConfigError(
+                "gevent patched this process after the local cloud had started. Run "
+                f"{sys.executable} -m gevent.monkey --module harness_runner chat {args.target}"
+            )
+        settings = sdk_of(harness).settings_of(harness)
         sockets = settings.realtime or settings.terminal
         if sockets and not has_sockets:
             install = f"{sys.executable} -m pip install '.[local]'"
@@ -67,6 +77,11 @@ def main(args: argparse.Namespace) -> int:
             elif line.strip():
                 chat.say(line[line.startswith("//") :])
     return 0
+
+
+def _is_patched() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("threading"))
 
 
 def _built_in(prompt: Prompt) -> Iterator[str]:
@@ -89,23 +104,20 @@ def _lines() -> Iterator[str]:
 
 class _Chat:
     def __init__(self, cloud: Testbed, harness: Harness) -> None:
-        self._cloud, self._harness = cloud, harness
+        self._cloud, self._harness, self._sdk = cloud, harness, sdk_of(harness)
         self._model: str | None = None
         self._attached: dict[str, bytes] = {}
         self._received: list[Any] = []  # the file parts of the last reply
 
     def say(self, text: str) -> None:
         def stop(*_: object) -> None:
-            signal.signal(signal.SIGINT, before)  # a second Ctrl-C leaves
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C leaves
             self._cloud.cancel(prompt)
 
         prompt = self._cloud.prompt(text, files=self._attached, model=self._model)
         self._attached, screen = {}, Screen()
-        before = signal.signal(signal.SIGINT, stop)
-        try:
+        with _command.handling_signals(stop, signal.SIGINT):
             self._follow(prompt, screen)
-        finally:
-            signal.signal(signal.SIGINT, before)
         screen.end()
         self._received = [part for part in screen.parts if part["type"] == "file"]
         state, reason = prompt.reply["state"], prompt.reply.get("stop_reason")
@@ -186,8 +198,8 @@ class _Chat:
             screen.show(row["body"], row.get("parts", []))
             if over:
                 return operation
-            if not _command.is_running(self._harness):
-                raise _command.fatal_error(self._harness) or KeyboardInterrupt
+            if not self._sdk.is_running(self._harness):
+                raise self._sdk.fatal_error(self._harness) or KeyboardInterrupt
 
 
 def _path(typed: str) -> Path:

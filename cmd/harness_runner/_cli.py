@@ -11,9 +11,8 @@ from typing import Any, Sequence
 
 import beeos
 from beeos._command import settings
-from beeos.errors import BeeOSError, ConfigError
 
-from . import _logs
+from . import _lifetime, _logs
 from ._agent import load_agent
 
 _CONNECTION = ("gateway_url", "message_url", "instance_id", "key_file", "state_dir", "delivery_key")
@@ -28,24 +27,46 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A blank flag, as an unset shell variable leaves it, counts as not given.
     flags = {name: getattr(args, name, None) for name in settings.FIELDS}
     args.flags = {name: value for name, value in flags.items() if value and value.strip()}
+    code = 0
     try:
-        _logs.configure(args)
-        if args.command == "run":
-            load_agent(args, args.flags).run()
-        elif args.command == "keygen":
-            _keygen(args)
-        else:  # imported late, so that `run` never loads the local cloud
-            name = "report" if getattr(args, "report", None) else args.command
-            return int(importlib.import_module(f"._{name}", __package__).main(args))
-    except BeeOSError as error:
-        for line in str(error).splitlines():
-            print(f"harness-runner: {line}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError) else 1
+        code = _obey(args)
     except KeyboardInterrupt:
         pass
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else 1
+    except Exception as error:
+        kinds = [kind.__name__ for kind in type(error).__mro__]  # a vendored copy has its own
+        if "BeeOSError" not in kinds:
+            raise
+        for line in str(error).splitlines():
+            print(f"harness-runner: {line}", file=sys.stderr)
+        code = 2 if "ConfigError" in kinds else 1
+    if args.command in ("run", "chat"):
+        _lifetime.exit_soon(code)
+    return code
+
+
+def _obey(args: argparse.Namespace) -> int:
+    (_logs.begin if args.command in ("run", "chat") else _logs.configure)(args)
+    if args.command == "run":
+        _lifetime.step_aside_as_pid_one()
+        load_agent(args, args.flags).run()
+    elif args.command == "keygen":
+        _keygen(args)
+    elif args.command == "send":
+        _send(args)
+    else:  # imported late, so that `run` never loads the local cloud
+        name = "report" if getattr(args, "report", None) else args.command
+        return int(importlib.import_module(f"._{name}", __package__).main(args))
     return 0
+
+
+def _send(args: argparse.Namespace) -> None:
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if args.text == "-" else args.text
+    folder = settings.folder_of(args.flags)
+    print(beeos.send(args.conversation.strip(), text, id=args.id, state_dir=folder)["id"])
 
 
 def _keygen(args: argparse.Namespace) -> None:
@@ -82,6 +103,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_agent(chat)
     _add_settings(chat, without=_CONNECTION)
+
+    send = command("send", "post a message through the live harness", "That needs --relay.")
+    send.add_argument("conversation", metavar="CONVERSATION", help="the conversation's id")
+    send.add_argument("text", metavar="TEXT", help="the message, or - to read it from stdin")
+    send.add_argument("--id", help="the message's id; the same one again posts nothing new")
+    status = command("status", "say who holds the state folder, and what is unsettled")
+    status.add_argument("--json", action="store_true", help="print one JSON line")
+    for each in (send, status):
+        _add_settings(each, without=list(settings.FIELDS.keys() - {"state_dir", "instance_id"}))
 
     cloud = command(
         "cloud",

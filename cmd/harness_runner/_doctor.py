@@ -95,7 +95,7 @@ def _check_state(settings: _settings.Settings) -> _Findings:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise BeeOSError(f"{folder} cannot be written; choose another with --state-dir")
     yield "ok", f"{folder}, {known}"
-    if _command.is_in_use(folder):
+    if _command.holder(folder) is not None:
         yield "ok", "a harness is running on it"
     states = Counter(entry.state for entry in journal.unsettled(folder))
     if states["refused"] or states["abandoned"]:

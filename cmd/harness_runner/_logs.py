@@ -1,10 +1,11 @@
-"""Logging to stderr, plain or as JSON lines."""
+"""Logging to stderr, plain or as JSON lines, unless the TARGET sets up its own."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import logging
+from types import ModuleType
 
 from beeos._command import TRACE, format_time, settings
 
@@ -13,6 +14,7 @@ SETTINGS = (
     ("log_format", "plain or json", "plain"),
 )
 _LEVELS = settings.choice("critical", "error", "warning", "warn", "info", "debug", "trace")
+_STYLES = settings.choice("plain", "json")
 
 
 class _JsonFormatter(logging.Formatter):
@@ -28,20 +30,45 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps({name: value for name, value in entry.items() if value})
 
 
-def configure(args: argparse.Namespace) -> None:
-    def given(name: str, default: str) -> str:
-        return getattr(args, name, None) or settings.from_variables(name) or default
-
-    usual = "info" if args.command == "run" else "warning"
-    level = settings.parsed("log_level", given("log_level", usual), _LEVELS)
-    style = settings.parsed(
-        "log_format", given("log_format", "plain"), settings.choice("plain", "json")
-    )
-    handler = logging.StreamHandler()
+def begin(args: argparse.Namespace) -> logging.Handler:
+    """Ours is the handler of last resort, so any that a TARGET adds takes its place."""
+    _given(args, "log_level")
+    handler = logging.lastResort = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
-    handler.setFormatter(_JsonFormatter() if style == "json" else plain)
+    handler.setFormatter(_JsonFormatter() if _given(args, "log_format") == "json" else plain)
     logging.addLevelName(TRACE, "TRACE")
-    number = logging.getLevelName(level.upper())
-    # Other libraries' debug output is not redacted, so only ours goes below INFO.
-    logging.basicConfig(level=max(number, logging.INFO), handlers=[handler])
-    logging.getLogger("beeos").setLevel(number)
+    return handler
+
+
+def configure(args: argparse.Namespace, target: ModuleType | None = None) -> None:
+    """Call it once the TARGET is imported, since that may set variables and logging too."""
+    handler, ours, level = begin(args), logging.getLogger("beeos"), _given(args, "log_level")
+    theirs = [each for each in (*ours.handlers, *logging.root.handlers) if _is_real(each)]
+    if not theirs:
+        level = level or ("info" if args.command == "run" else "warning")
+        # On the root, a stray logging.warning() cannot swap the format that was asked for.
+        if _given(args, "log_format") == "json" or logging.root.handlers:
+            logging.root.addHandler(handler)
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if name.partition(".")[0] == "beeos" and isinstance(logger, logging.Logger):
+            logger.disabled = False  # dictConfig turns off all that it does not name
+    for logger in (ours, *_loggers_of(target)) if level else ():
+        if logger.level == logging.NOTSET:
+            logger.setLevel(str(level).upper())
+
+
+def _given(args: argparse.Namespace, name: str) -> str | None:
+    text = getattr(args, name, None) or settings.from_variables(name)
+    return text and str(settings.parsed(name, text, _LEVELS if name == "log_level" else _STYLES))
+
+
+def _is_real(handler: logging.Handler) -> bool:
+    return not isinstance(handler, logging.NullHandler)
+
+
+def _loggers_of(target: ModuleType | None) -> list[logging.Logger]:
+    """Its package's, and those that its module holds. Other libraries' output is not redacted."""
+    if target is None:
+        return []
+    held = [each for each in vars(target).values() if type(each) is logging.Logger]
+    return [logging.getLogger(target.__name__.partition(".")[0]), *held]

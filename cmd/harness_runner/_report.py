@@ -29,9 +29,9 @@ It ends after all three, at Ctrl-C, or after ten minutes."""
 
 def main(args: argparse.Namespace) -> int:
     settings = _command.settings.resolve({**_command.settings.from_environment(), **args.flags})
-    if _command.is_in_use(settings.state_dir):
+    if _command.holder(settings.state_dir) is not None:
         raise StateError(f"a harness is running on {settings.state_dir}; stop it before a report")
-    path = Path(args.report).expanduser()
+    path = Path(_command.expand(args.report))
     try:
         path.touch()
     except OSError as error:

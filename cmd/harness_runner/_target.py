@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import importlib
 import importlib.util
 import os
@@ -14,13 +16,34 @@ from typing import Any, Mapping
 from beeos import Harness, _command
 from beeos.errors import ConfigError
 
+# Set while a user's module is imported. These beat its own settings, in any copy of the SDK.
+imposed: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
+    "imposed", default=None
+)
 
-def load_target(target: str, settings: Mapping[str, Any], *, fresh: bool = False) -> Harness:
+
+def sdk_of(harness: object) -> Any:
+    """The `_command` module of the copy of the SDK that made a harness. None for all else."""
+    for kind in type(harness).__mro__:
+        package, found, _ = kind.__module__.rpartition(".harness._harness")
+        if found and kind.__name__ == "Harness":
+            try:
+                return importlib.import_module(f"{package}._command")
+            except ImportError:
+                raise ConfigError(
+                    f"the vendored copy {package} is too old for this command"
+                ) from None
+    return None
+
+
+def load_target(
+    target: str, settings: Mapping[str, Any], *, fresh: bool = False
+) -> tuple[Harness, ModuleType]:
     """`settings` beat those in the module. `fresh` runs the module again if it is loaded."""
     where, _, name = (part.strip() for part in target.rpartition(":"))
     if not (where and name):
         raise ConfigError(f"TARGET {target!r} must be file.py:name or package.module:name")
-    token = _command.settings.imposed.set(settings)
+    token = imposed.set(settings)
     try:
         module = _import(where, fresh)
         agent: Any = module
@@ -28,30 +51,27 @@ def load_target(target: str, settings: Mapping[str, Any], *, fresh: bool = False
             if not hasattr(agent, part):
                 raise ConfigError(f"TARGET {target!r}: {where} has no {name!r}{_offers(module)}")
             agent = getattr(agent, part)
-        if isinstance(agent, Harness):
-            return agent
-        if type(agent).__name__ == "Harness":
-            raise ConfigError(
-                f"TARGET {target!r} is the Harness of a vendored copy; run its module with python"
-            )
+        if sdk_of(agent):
+            return agent, module
         if not callable(agent):
             raise ConfigError(f"TARGET {target!r} is neither a prompt function nor a Harness")
         # A function that the module gave to its own harness needs that harness running.
         for harness in vars(module).values():
-            if isinstance(harness, Harness) and _command.handles(harness, agent):
-                return harness
+            with contextlib.suppress(ConfigError):
+                if (sdk := sdk_of(harness)) and sdk.handles(harness, agent):
+                    return harness, module
         harness = Harness.from_env()
         harness.on_prompt(agent)
-        return harness
+        return harness, module
     finally:
-        _command.settings.imposed.reset(token)
+        imposed.reset(token)
 
 
 def _import(where: str, fresh: bool) -> ModuleType:
     is_file = where.lower().endswith(".py")
-    if is_file and not os.path.isfile(os.path.expanduser(where)):
+    if is_file and not os.path.isfile(_command.expand(where)):
         raise ConfigError(f"TARGET names the file {where}, which is not there (in {os.getcwd()})")
-    path = Path(where).expanduser().resolve()
+    path = Path(_command.expand(where)).resolve()
     home = str(path.parent) if is_file else os.getcwd()
     if home not in sys.path:
         sys.path.insert(0, home)

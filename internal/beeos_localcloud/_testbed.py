@@ -6,11 +6,10 @@ import contextlib
 import importlib.util
 import math
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
-from beeos import BeeOSError, Harness, backoff, keygen
-from beeos._command import is_dialling, settings_of
-from harness_runner._target import load_target
+from beeos import Harness, backoff, keygen
+from harness_runner._target import load_target, sdk_of
 
 from ._cloud import LocalCloud
 
@@ -47,20 +46,20 @@ class Testbed(LocalCloud):
         """Run a prompt function, a `Harness`, or a TARGET such as "bot:harness", until the end."""
         settings = {**self.settings, **settings}
         if isinstance(agent, str):
-            harness = load_target(agent, settings, fresh=True)
-        elif isinstance(agent, Harness):
-            harness = agent
+            harness, _ = load_target(agent, settings, fresh=True)
+        elif sdk_of(agent):
+            harness = cast(Harness, agent)
         else:
             harness = Harness(**settings)
-            harness.on_prompt(agent)
-        if settings_of(harness).instance_id != self.instance_id:
+            harness.on_prompt(cast(Any, agent))
+        if sdk_of(harness).settings_of(harness).instance_id != self.instance_id:
             raise ValueError(
                 "this Harness is set up for another Cloud. Make it inside the test, "
                 'or pass its name, as in serve("bot:harness")'
             )
         self._harnesses.enter_context(harness).lease.wait(20)
-        if is_dialling(harness) and importlib.util.find_spec("websockets"):
-            with contextlib.suppress(BeeOSError):  # so that a Stop pressed at once is heard
+        if sdk_of(harness).is_dialling(harness) and importlib.util.find_spec("websockets"):
+            with contextlib.suppress(Exception):  # so that a Stop pressed at once is heard
                 harness.realtime.wait(2)
         return harness
 

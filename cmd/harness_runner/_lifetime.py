@@ -1,0 +1,61 @@
+"""The runner as a process: being PID 1, and really exiting."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+
+_SENT_BY_THE_KERNEL = 0x80  # si_code of a terminal's Ctrl-C, which the runner gets for itself
+_GRACE = 2.0
+
+
+def step_aside_as_pid_one() -> None:
+    """Go on in a child, and leave this process to reap orphans and pass signals on.
+
+    Reaping in the runner itself would take exit statuses from the user's own children.
+    """
+    if os.getpid() != 1 or sys.platform != "linux":
+        return
+    watched = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+    watched |= {signal.SIGUSR1, signal.SIGUSR2}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    runner = os.fork()
+    if not runner:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        return
+    while True:
+        heard = signal.sigwaitinfo(watched)
+        if heard.si_signo != signal.SIGCHLD and heard.si_code != _SENT_BY_THE_KERNEL:
+            os.kill(runner, heard.si_signo)
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            if pid == runner:
+                os._exit(
+                    os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
+                )
+
+
+def exit_soon(code: int) -> None:
+    """Python waits at its exit for threads and executors, for ever if one is stuck. Bound that."""
+    reached_atexit = threading.Event()
+    atexit.register(reached_atexit.set)
+
+    def run_exit_functions() -> None:
+        if not reached_atexit.is_set():
+            atexit._run_exitfuncs()
+            leave()
+
+    def leave() -> None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            print("harness-runner: not waiting for stuck threads", file=sys.stderr, flush=True)
+        os._exit(code)
+
+    for delay, step in ((_GRACE, run_exit_functions), (4 * _GRACE, leave)):
+        timer = threading.Timer(delay, step)
+        timer.daemon = True
+        timer.start()
