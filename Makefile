@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip -q
 INTERNAL := PYTHONPATH=internal $(BIN)/python -m
 
-.PHONY: help demo test floors lint golden chaos interop installs bench bundle clean
+.PHONY: help demo test opencode floors lint golden chaos interop installs bench bundle clean
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -14,6 +14,11 @@ demo: $(VENV)/.plain ## chat with an agent through the local cloud (ARGS=bot.py:
 
 test: $(VENV)/.dev ## run the tests (ARGS go to pytest)
 	$(BIN)/python -m pytest -n 3 $(ARGS)
+
+opencode: .tools/opencode-1.19.5 ## install the real agent that tests/test_opencode.py runs (needs npm)
+.tools/opencode-%:
+	npm install --silent --ignore-scripts --no-save --prefix .tools opencode-ai@$*
+	@touch $@
 
 # The oldest libraries that are supported, which are Ubuntu 22.04's. The tests that are left out
 # need tools that do not install beside them.
@@ -52,7 +57,7 @@ bundle: $(BIN)/python ## build dist/bundle, wheels that install with --no-index
 	@echo "On the other machine: python -m pip install --no-index $(BUNDLE)/*.whl"
 
 clean: ## remove the virtual environments and build output
-	rm -rf .venv .venv-* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .tools .venv .venv-* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 # Runs a command, and shows its output only if it fails.
 QUIETLY = @out=$$($(1) 2>&1) || { printf '%s\n' "$$out" >&2; exit 1; }

@@ -11,6 +11,7 @@ from . import (
     grants,
     journal,
     lease,
+    process,
     realtime,
     terminal,
     wire,
@@ -29,5 +30,5 @@ __all__ = [
     "BeeOSError", "OperationError",
     "Key", "keygen", "load_key", "canonical_json",
     "lease", "delivery", "chat", "terminal", "canvas", "gateway", "realtime",
-    "claims", "grants", "journal", "backoff", "errors", "wire",
+    "claims", "grants", "journal", "backoff", "process", "errors", "wire",
 ]  # fmt: skip

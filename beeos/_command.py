@@ -11,7 +11,6 @@ from ._net.scope import ONCE, Scope
 from ._net.trace import TRACE
 from ._net.transport import Transport
 from ._paths import expand
-from ._process import child_environment, end_session, split_command
 from ._signals import handling_signals, stop_signals
 from .errors import BeeOSError
 from .harness import Call, Harness
@@ -19,15 +18,13 @@ from .harness import _settings as settings
 from .harness._relay import ask
 from .journal._folder import holder
 from .lease._identity import load as load_identity
-from .wire._json import utf8
 from .wire._routes import ROUTES, is_loopback
 from .wire._time import format_time
 from .wire._types import Message
 
 __all__ = [
-    "TRACE", "child_environment", "end_session", "format_time", "is_loopback", "load_identity",
-    "expand", "settings", "ask", "holder", "handling_signals",
-    "stop_signals", "split_command", "utf8",
+    "TRACE", "ask", "expand", "format_time", "handling_signals", "holder", "is_loopback",
+    "load_identity", "settings", "stop_signals",
 ]  # fmt: skip
 
 _TIMEOUT = 5.0

@@ -2,11 +2,15 @@
 
 import json
 import shlex
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from beeos import process
+from beeos.errors import ConfigError
 from support import PATIENCE, TEXT, is_gone, runner, until
 
 
@@ -28,7 +32,7 @@ def test_the_prompt_never_meets_a_shell(tmp_path):
 def test_a_large_prompt_does_not_deadlock_whether_it_is_read_or_not(cloud, serve):
     text = "é🐝x" * 150_000
     serve("sh", "-c", 'if [ "$BEEOS_CONVERSATION_ID" = reads ]; then cat; else echo deaf; fi')
-    assert cloud.prompt(text, conversation_id="reads").wait().text == text
+    assert cloud.prompt(text, conversation_id="reads").wait().text == text + "\n"
     assert cloud.prompt(text).wait().text == "deaf\n"
 
 
@@ -43,11 +47,11 @@ def test_it_gets_ids_and_no_setting(cloud, serve):
 
 
 def test_a_failure_keeps_the_text_and_stderr_goes_only_to_the_log(cloud, serve):
-    process = serve("sh", "-c", "printf half; printf oops >&2; exit 3", stderr=subprocess.PIPE)
+    running = serve("sh", "-c", "printf half; printf oops >&2; exit 3", stderr=subprocess.PIPE)
     prompt = cloud.prompt("x").wait()
     assert (prompt.text, prompt.reply["state"], prompt.outcome) == ("half", "failed", "failed")
-    process.terminate()
-    log = process.communicate(timeout=PATIENCE)[1].decode()
+    running.terminate()
+    log = running.communicate(timeout=PATIENCE)[1].decode()
     assert f"'{prompt.id}': stderr: oops" in log and "status 3" in log
     assert "oops" not in str(prompt.messages)
 
@@ -66,3 +70,85 @@ def test_a_job_left_behind_does_not_hold_the_reply_open(cloud, serve):
     serve("sh", "-c", "sleep 600 & echo $!")
     prompt = cloud.prompt("x").wait()
     assert prompt.outcome == "succeeded" and until(lambda: is_gone(int(prompt.text)))
+
+
+def script(folder, content, name="my agent.sh"):
+    path = folder / name
+    path.write_bytes(content)
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize("text", ["one\ntwo", "one\ntwo\n"])
+def test_a_read_loop_gets_every_line_once(cloud, serve, text):
+    serve("sh", "-c", 'while read -r line; do printf "<$line>"; done')
+    assert cloud.prompt(text).wait().text == "<one><two>"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"#!/bin/sh\r\ncat\r\n", "CRLF"),
+        (b"#!/bin/sh -e\r\ncat\r\n", "CRLF"),
+        (b"#!/usr/bin/env sh\r\ncat\r\n", "CRLF"),
+        (b"\xef\xbb\xbf#!/bin/sh\ncat\n", "byte order mark"),
+        ("#!/bin/sh\ncat\n".encode("utf-16"), "byte order mark"),
+        (b"\n#!/bin/sh\ncat\n", "no #!"),
+        (b"#!/no/such/shell -x\n", "needs /no/such/shell"),
+        (b"#! /usr/bin/env no-such-python\n", "needs no-such-python"),
+    ],
+)
+def test_a_script_that_cannot_start_is_refused_with_the_cause(tmp_path, content, cause):
+    with pytest.raises(ConfigError, match=cause):
+        process.split_command(str(script(tmp_path, content)))
+
+
+def test_a_commands_path_is_read_as_people_type_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    path = str(script(tmp_path, b"#!/usr/bin/env -S sh -e\ncat\n"))
+    for typed in (f" {path}\r", f"'{path}'", "~/my agent.sh", "~/my\\ agent.sh"):
+        assert process.split_command(typed) == [path]
+    assert process.split_command("sh ~/my\\ agent.sh ~/none") == ["sh", path, "~/none"]
+    script(tmp_path, b"#!/bin/sh\n", "here")
+    with pytest.raises(ConfigError, match=r"write \./here"):
+        process.split_command("here")
+
+
+def test_a_daemon_that_writes_on_does_not_hold_the_reply_open(cloud, serve):
+    code = """import subprocess
+subprocess.Popen(["sh", "-c", "while echo tick >&2; do :; done"], start_new_session=True)
+print("x" * 200_000)"""
+    serve(sys.executable, "-c", code, stderr=subprocess.DEVNULL)
+    assert cloud.prompt("x").wait().text == "x" * 200_000 + "\n"
+
+
+def test_sighup_drains_and_leaves_no_program(cloud, spawn):
+    command = "sh -c 'echo $$; exec sleep 600'"
+    running = spawn("run", "--exec", command, "--drain-timeout", "0")
+    prompt = cloud.prompt("x")
+    pid = int(cloud.wait_until(lambda: prompt.text))
+    running.send_signal(signal.SIGHUP)
+    assert running.wait(PATIENCE) == 0 and is_gone(pid) and prompt.outcome == "outcome_unknown"
+
+
+def test_on_request_it_gets_history_and_attachments_and_can_send_files(cloud, spawn, tmp_path):
+    code = b"""#!/bin/sh
+cat "$BEEOS_HISTORY_FILE"
+cp -r "$BEEOS_ATTACHMENTS_DIR/." "$BEEOS_OUTPUT_DIR"
+ln -s "$0" "$BEEOS_OUTPUT_DIR/link"
+echo "$BEEOS_OUTPUT_DIR" > where
+"""
+    spawn("run", "--exec", str(script(tmp_path, code)), "--exec-files")
+    assert cloud.prompt(TEXT).wait().text == "[]"
+    second = cloud.prompt("again", files={"a b.txt": b"data"}).wait()
+    turns = [{"role": "user", "text": TEXT}, {"role": "assistant", "text": "[]"}]
+    (part,) = second.reply["parts"]
+    assert json.loads(second.text) == turns
+    assert (part["name"], cloud.read_file(part["url"])) == ("a b.txt", b"data")
+    assert not Path((tmp_path / "where").read_text().strip()).exists()
+
+
+def test_a_flag_of_another_kind_of_agent_is_refused():
+    done = runner("chat", "--exec", "cat", "--allow-tools")
+    assert (done.returncode, done.stderr) == (2, "harness-runner: --allow-tools goes with --acp\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, TypeVar, overload
 
 from .._callbacks import blocking
@@ -63,6 +64,12 @@ class Harness(Face[Sessions]):
         """Read the settings from the environment. Keyword arguments override it."""
         merged: Any = {**_settings.from_environment(), **settings}
         return cls(**merged)
+
+    @property
+    def state_dir(self) -> Path | None:
+        """The state folder, where a handler may keep files too. None with `journal="memory"`."""
+        settings = self._core.parts.settings
+        return settings.state_dir if settings.journal == "disk" else None
 
     def on(self, method: Method, *, idempotent: bool = False) -> Callable[[_OnCall], _OnCall]:
         """Handle a runtime method. An `idempotent` handler runs again if it was cut short."""

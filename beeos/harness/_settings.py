@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from .. import backoff
 from .._paths import expand
-from .._process import split_command
 from ..errors import ConfigError
 from ..keys import Key
 from ..lease._identity import state_folder
+from ..process import split_command
 from ..wire._json import encode, listed
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST
 from ..wire._routes import base_url

@@ -14,9 +14,9 @@ import termios
 import threading
 from typing import Callable
 
-from .._process import child_environment, end_session
 from .._threads import join, spawn
 from ..errors import BeeOSError, LimitError
+from ..process import child_environment, end_session
 
 _MAX_UNTYPED = 1 << 20
 _CHECK_EVERY = 1.0  # for a process that has ended while one of its jobs keeps the terminal open

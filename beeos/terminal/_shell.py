@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Sequence
 
 from .._face import core_of
 from .._net.clock import steady
-from .._process import split_command
 from .._threads import join, spawn_loop
 from ..errors import ConfigError
+from ..process import split_command
 from ..wire import _terminal
 from ..wire._types import ConnectionState
 from ._client import Client

@@ -1,36 +1,74 @@
-"""Choosing the agent: a TARGET, a program, or the built-in one."""
+"""Choosing the agent: a TARGET, a program, an ACP agent, or the built-in one."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
+import signal
+import sys
 from typing import Any, Callable, Mapping
 
-from beeos import Harness, Prompt
-from beeos._command import split_command
+from beeos import Harness, Prompt, _command, process
 from beeos.errors import ConfigError
 
 from . import _logs
-from ._program import Program
 from ._target import load_target
+
+OPTIONS = {
+    "--exec-files": ("exec", "give it the history and attachments, and attach the files it writes"),
+    "--allow-tools": ("acp", "grant each permission that it asks for; there is no sandbox"),
+    "--allow-slash-commands": ("acp", "let chat users give it commands that start with /"),
+}
 
 
 def load_agent(
     args: argparse.Namespace,
     settings: Mapping[str, Any],
+    stack: contextlib.ExitStack,
     default: Callable[[Prompt], object] | None = None,
 ) -> Harness:
+    """`stack` ends what was started for the agent. Close it after the harness has stopped."""
+    for flag, (kind, _) in OPTIONS.items():
+        if getattr(args, flag[2:].replace("-", "_")) and getattr(args, kind) is None:
+            raise ConfigError(f"{flag} goes with --{kind}")
     if args.target:
         harness, module = load_target(args.target, settings)
         _logs.configure(args, module)
         return harness
     _logs.configure(args)
+    if args.acp is not None:
+        return _acp_agent(args, settings, stack)
     if args.exec is not None:
-        try:
-            default = Program(split_command(args.exec))
-        except ConfigError as error:
-            raise ConfigError(f"--exec {error}") from None
+        from ._program import Program
+
+        default = Program(_split("--exec", args.exec), files=args.exec_files)
     if default is None:
-        raise ConfigError("name the agent: a TARGET such as bot.py:answer, or --exec 'CMD'")
+        raise ConfigError(
+            "name the agent: a TARGET such as bot.py:answer, --exec 'CMD' or --acp 'CMD'"
+        )
     harness = Harness.from_env(**settings)
     harness.on_prompt(default)
     return harness
+
+
+def _acp_agent(
+    args: argparse.Namespace, settings: Mapping[str, Any], stack: contextlib.ExitStack
+) -> Harness:
+    from ._acp import serve
+
+    command, harness = _split("--acp", args.acp), Harness.from_env(**settings)
+    allowed = {"allow_tools": args.allow_tools, "allow_commands": args.allow_slash_commands}
+    leaving = set(_command.stop_signals()) - {signal.SIGINT}
+    with _command.handling_signals(lambda *_: sys.exit(0), *leaving):  # a start can be slow
+        stack.enter_context(serve(harness, command, **allowed))
+    return harness
+
+
+def _split(flag: str, command: str) -> list[str]:
+    if os.name != "posix":
+        raise ConfigError(f"{flag} needs a POSIX system")
+    try:
+        return process.split_command(command)
+    except ConfigError as error:
+        raise ConfigError(f"{flag} {error}") from None

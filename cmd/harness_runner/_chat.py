@@ -45,6 +45,7 @@ def main(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         leaving = set(_command.stop_signals()) - {signal.SIGINT}
         stack.enter_context(_command.handling_signals(lambda *_: sys.exit(0), *leaving))
+        programs = stack.enter_context(contextlib.ExitStack())  # they outlast the harness
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="beeos-chat-"))
         cloud = stack.enter_context(Testbed(Path(folder)))
         os.environ.update(cloud.environment)  # for a vendored SDK, or clients made at import
@@ -52,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
         if not has_sockets:
             os.environ.setdefault("BEEOS_REALTIME", "off")
         was_patched = _is_patched()
-        harness = load_agent(args, {**args.flags, **cloud.settings}, _built_in)
+        harness = load_agent(args, {**args.flags, **cloud.settings}, programs, _built_in)
         if _is_patched() and not was_patched:
             shutil.rmtree(folder)
             stack.pop_all()  # its threads can no longer be stopped in order

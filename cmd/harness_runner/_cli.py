@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import contextlib
 import importlib
 import os
 import sys
@@ -13,7 +14,7 @@ import beeos
 from beeos._command import settings
 
 from . import _lifetime, _logs
-from ._agent import load_agent
+from ._agent import OPTIONS, load_agent
 
 _CONNECTION = ("gateway_url", "message_url", "instance_id", "key_file", "state_dir", "delivery_key")
 _EPILOG = (
@@ -52,7 +53,8 @@ def _obey(args: argparse.Namespace) -> int:
     (_logs.begin if args.command in ("run", "chat") else _logs.configure)(args)
     if args.command == "run":
         _lifetime.step_aside_as_pid_one()
-        load_agent(args, args.flags).run()
+        with contextlib.ExitStack() as stack:
+            load_agent(args, args.flags, stack).run()
     elif args.command == "keygen":
         _keygen(args)
     elif args.command == "send":
@@ -79,7 +81,7 @@ def _keygen(args: argparse.Namespace) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="harness-runner",
-        description="Make a Python function, or any program, a BeeOS agent.",
+        description="Make a Python function, a program or a coding agent a BeeOS agent.",
         epilog="To try it with no account: echo hello | harness-runner chat",
     )
     parser.add_argument("--version", action="version", version=beeos.__version__)
@@ -157,6 +159,13 @@ def _add_agent(parser: argparse.ArgumentParser) -> None:
         metavar="CMD",
         help="a program, run for each prompt with no shell: prompt on stdin, reply on stdout",
     )
+    agent.add_argument(
+        "--acp",
+        metavar="CMD",
+        help="an agent that speaks the Agent Client Protocol on stdio, such as 'opencode acp'",
+    )
+    for flag, (kind, help) in OPTIONS.items():
+        parser.add_argument(flag, action="store_true", help=f"with --{kind}: {help}")
 
 
 def _add_settings(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:

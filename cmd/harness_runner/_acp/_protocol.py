@@ -1,0 +1,133 @@
+"""The protocol's messages, with no I/O. Whatever an agent sends is read without raising."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, Dict, Iterator, NamedTuple
+
+Json = Dict[str, Any]
+
+VERSION = 1
+HELLO = {
+    "protocolVersion": VERSION,
+    "clientCapabilities": {
+        "fs": {"readTextFile": False, "writeTextFile": False},
+        "terminal": False,
+    },
+}
+LOGIN_NEEDED, NO_SUCH_METHOD = -32000, -32601
+MAX_LINE = 16 << 20
+
+_HEAD = re.compile(
+    rb'\s*\{(?=.{0,80}?"id" *: *(\d{1,18}|"[\w-]{0,64}"))(?=.{0,80}?"(method|result|error)" *:)'
+)
+
+
+def at(value: Any, *names: str) -> Any:
+    """What lies at this path of objects, or None."""
+    for name in names:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def text_at(value: Any, *names: str) -> str:
+    found = at(value, *names)
+    return found if isinstance(found, str) else ""
+
+
+def list_at(value: Any, *names: str) -> list[Any]:
+    found = at(value, *names)
+    return found if isinstance(found, list) else []
+
+
+def line_of(message: Json) -> bytes:
+    text = json.dumps({"jsonrpc": "2.0", **message}, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="replace") + b"\n"
+
+
+class Lines:
+    """Bytes in; each message out with its size. Lines that are no message are skipped."""
+
+    def __init__(self, limit: int = MAX_LINE) -> None:
+        self._limit, self._line, self._skipping = limit, bytearray(), False
+
+    def feed(self, data: bytes) -> Iterator[tuple[Json, int]]:
+        pieces = data.split(b"\n")
+        for number, piece in enumerate(pieces, 1):
+            is_whole = number < len(pieces)
+            if not self._skipping:
+                self._line += piece
+                self._skipping = len(self._line) > self._limit
+                if self._skipping or is_whole:
+                    line, self._line = self._line, bytearray()
+                    message = _stand_in(line) if self._skipping else _message(line)
+                    if message:
+                        yield message, len(line)
+            self._skipping &= not is_whole
+
+
+def _message(line: bytearray) -> Json | None:
+    try:
+        message = json.loads(line.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return _stand_in(line)
+    is_message = isinstance(message, dict) and message.keys() & {"method", "result", "error"}
+    return message if is_message and isinstance(message.get("id", 0), (int, str)) else None
+
+
+def _stand_in(line: bytearray) -> Json | None:
+    """For a request or an answer that cannot be read, since one side would wait for ever."""
+    head = _HEAD.match(line[:256])
+    if not head:
+        return None
+    name = head[1].decode()
+    number = int(name) if name.isdigit() else name.strip('"')
+    if head[2] == b"method":
+        return {"id": number, "method": "(unreadable)"}
+    return {"id": number, "error": {"message": "its answer is too long or malformed"}}
+
+
+def permission(params: Any, kind: str | None) -> Json:
+    """The answer that picks the option of this kind. Ids and order differ between agents."""
+    for option in list_at(params, "options") if kind else ():
+        if at(option, "kind") == kind and isinstance(at(option, "optionId"), str):
+            return {"outcome": {"outcome": "selected", "optionId": option["optionId"]}}
+    return {"outcome": {"outcome": "cancelled"}}
+
+
+class Models(NamedTuple):
+    """A session's choice of model."""
+
+    option_id: str
+    current: str
+    names: dict[str, str]  # by id
+
+
+def models_in(result: Any) -> Models | None:
+    for option in list_at(result, "configOptions"):
+        if at(option, "category") == "model":
+            listed = list_at(option, "options")
+            choices = [one for each in listed for one in list_at(each, "options") or [each]]
+            named = ((text_at(each, "value"), text_at(each, "name")) for each in choices)
+            names = {value: name or value for value, name in named if value}
+            return Models(text_at(option, "id"), text_at(option, "currentValue"), names)
+    return None
+
+
+def block_text(block: Any) -> str:
+    """What can be shown of a content block as text."""
+    if at(block, "type") == "resource_link":
+        return f"[{text_at(block, 'name')}]({text_at(block, 'uri')})"
+    return text_at(block, "text") or text_at(block, "resource", "text")
+
+
+def tool_text(content: list[Any]) -> str:
+    def shown(item: Any) -> str:
+        if at(item, "type") != "diff":
+            return block_text(at(item, "content"))
+        sides = ("-", text_at(item, "oldText")), ("+", text_at(item, "newText"))
+        lines = (sign + line for sign, text in sides for line in text.splitlines())
+        return "\n".join([text_at(item, "path"), *lines])
+
+    return "\n".join(filter(None, map(shown, content)))

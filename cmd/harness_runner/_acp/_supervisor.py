@@ -1,0 +1,140 @@
+"""Keeping one agent process alive for new turns."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any, Iterator
+
+from beeos import backoff
+
+from . import _protocol
+from ._connection import AgentError, Connection, log
+from ._protocol import Json, at
+
+START_TIMEOUT = 30.0
+CALL_TIMEOUT = 60.0
+_HEALTHY_AFTER = 60.0
+
+
+class Agent:
+    """One process. Once retired it gets no new turns, and ends with its last."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.capabilities: Any = None
+        self.users = 0
+        self.unclosed = 0  # sessions that it still holds, though we are done with them
+        self.is_retired = False
+
+    @property
+    def takes_turns(self) -> bool:
+        return not (self.is_retired or self.connection.cause_of_end)
+
+    def can(self, *path: str) -> bool:
+        return at(self.capabilities, *path) not in (None, False)
+
+    def call(self, method: str, params: Json) -> Any:
+        return self.connection.ask(method, params).result(CALL_TIMEOUT)
+
+
+class Supervisor:
+    """Its thread starts the agent again when it has died or was retired."""
+
+    def __init__(self, command: list[str], allow_tools: bool) -> None:
+        self._command, self._allow_tools = command, allow_tools
+        self._changed = threading.Condition()  # guards all below, and each agent's `users`
+        self._agents: list[Agent] = []  # all that may be alive
+        self._current: Agent | None = None
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="beeos-acp", daemon=True)
+
+    def start(self) -> Agent:
+        agent = self._launch()
+        self._thread.start()
+        return agent
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed, agents = True, self._agents
+            self._changed.notify_all()
+        for agent in agents:
+            agent.connection.close()
+        if self._thread.is_alive():
+            self._thread.join(5)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def using(self, cancelled: threading.Event) -> Iterator[Agent]:
+        """Waits while the agent is started again. Call `wake` after setting `cancelled`."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready() or cancelled.is_set(), 2 * START_TIMEOUT)
+            agent = self._ready()
+            if not agent:
+                raise AgentError("the agent is down")
+            agent.users += 1
+        try:
+            yield agent
+        except AgentError as error:
+            if error.code == "silent":
+                self.retire(agent, str(error))
+            raise
+        finally:
+            with self._changed:
+                agent.users -= 1
+                is_last = agent.is_retired and not agent.users
+            if is_last:
+                agent.connection.close()
+
+    def retire(self, agent: Agent, cause: str) -> None:
+        """For one who is `using` the agent. Other conversations' turns may finish."""
+        log.warning("the agent is replaced: %s", cause)
+        with self._changed:
+            agent.is_retired = True
+            self._changed.notify_all()
+
+    def _ready(self) -> Agent | None:
+        return self._current if self._current and self._current.takes_turns else None
+
+    def _launch(self) -> Agent:
+        with self._changed:
+            if self._closed:
+                raise AgentError("the runner is stopping")
+            agent = Agent(Connection(self._command, self._allow_tools, self.wake))
+            self._agents = [agent, *(a for a in self._agents if not a.connection.cause_of_end)]
+        try:
+            hello = agent.connection.ask("initialize", _protocol.HELLO).result(START_TIMEOUT)
+            version = at(hello, "protocolVersion")
+            if version != _protocol.VERSION:
+                raise AgentError(f"it speaks protocol version {version!r:.40}, and we speak 1")
+        except AgentError:
+            agent.connection.close()
+            raise
+        agent.capabilities = at(hello, "agentCapabilities")
+        with self._changed:
+            self._current = agent
+            self._changed.notify_all()
+        return agent
+
+    def _run(self) -> None:
+        delays = backoff.RECONNECT.delays()
+        while True:
+            began = time.monotonic()
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or not self._ready())
+                ended, self._current = self._current, None
+                if time.monotonic() - began > _HEALTHY_AFTER:
+                    delays = backoff.RECONNECT.delays()
+                if ended and not (ended.is_retired or self._closed):
+                    log.error("starting it again, since %s", ended.connection.cause_of_end)
+                delay = 0 if ended and ended.is_retired else next(delays)
+                if self._changed.wait_for(lambda: self._closed, delay):
+                    return
+            try:
+                self._launch()
+            except AgentError as error:
+                log.error("the agent does not start: %s", error)

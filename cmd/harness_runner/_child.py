@@ -1,0 +1,133 @@
+"""A child process whose three pipes are served together, so that none can block another."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from typing import Any, Callable, Iterator, Mapping
+
+from beeos import process
+
+_CHECK_EVERY = 0.1  # neither an Event nor an exit can be selected on
+_PIPE_SIZE = 1 << 20  # the most that a pipe holds
+_MAX_LOG_LINE = 8_192
+_LINES_A_SECOND = 200
+
+
+class Child:
+    """One thread reads `output` and then calls `end`. Any thread may send."""
+
+    def __init__(
+        self, command: list[str], variables: Mapping[str, str], log: Callable[[str], object]
+    ) -> None:
+        self._process: Any = subprocess.Popen(
+            command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**process.child_environment(), **variables},
+            start_new_session=True,
+        )
+        self._pipes: list[Any] = [self._process.stdin, self._process.stdout, self._process.stderr]
+        for pipe in self._pipes:
+            os.set_blocking(pipe.fileno(), False)
+        self.errors = _Errors(log)
+        self._lock = threading.Lock()  # guards stdin and the two below
+        self.unsent = bytearray()
+        self._last_sent = False
+
+    def send(self, data: bytes, *, last: bool = False) -> None:
+        """Queue input without waiting. After the `last`, the child sees the end of its input."""
+        with self._lock:
+            self.unsent += data
+            self._last_sent |= last
+            stdin = self._process.stdin
+            try:
+                while self.unsent and not stdin.closed:
+                    del self.unsent[: os.write(stdin.fileno(), self.unsent[:65_536])]
+            except BlockingIOError:
+                return
+            except BrokenPipeError:
+                self._last_sent = True
+            self.unsent.clear()
+            if self._last_sent:
+                stdin.close()
+
+    def output(self, stop: threading.Event) -> Iterator[bytes]:
+        """What it writes to stdout, until it exits or `stop` is set. b"" means stdout is closed."""
+        stdin, stdout, stderr = self._pipes
+        readable = [stdout, stderr]
+        while not stop.is_set():
+            # After the exit, one read takes all that it wrote. Its jobs may write on for ever.
+            exited = self._process.poll() is not None
+            with self._lock:
+                input_fd = stdin.fileno() if self.unsent and not stdin.closed else None
+            if not (readable or input_fd or exited):
+                self.wait(_CHECK_EVERY)
+                continue
+            for pipe in _ready(readable, input_fd, 0 if exited else _CHECK_EVERY):
+                if pipe == input_fd:
+                    self.send(b"")
+                    continue
+                data = os.read(pipe.fileno(), _PIPE_SIZE if exited else 65_536)
+                if not data:
+                    readable.remove(pipe)
+                if pipe is stdout:
+                    yield data
+                else:
+                    self.errors.feed(data)
+            if exited:
+                return
+
+    def wait(self, timeout: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+
+    def end(self) -> int:
+        """End it with all its jobs, and give its exit status."""
+        process.end_session(self._process, signal.SIGTERM, grace=1)
+        self.errors.feed((self._process.stderr.read(_PIPE_SIZE) or b"") + b"\n")
+        with self._lock:
+            for pipe in self._pipes:
+                pipe.close()
+        return int(self._process.returncode or 0)
+
+
+def _ready(readable: list[Any], writable: int | None, timeout: float) -> list[Any]:
+    with selectors.DefaultSelector() as selector:
+        for pipe in readable:
+            selector.register(pipe, selectors.EVENT_READ)
+        with contextlib.suppress(OSError):  # another thread may have sent the last, and closed it
+            if writable:
+                selector.register(writable, selectors.EVENT_WRITE)
+        return [key.fileobj for key, _ in selector.select(timeout)]
+
+
+class _Errors:
+    """Logs stderr by lines. Of a flood, each second's first lines are logged."""
+
+    def __init__(self, log: Callable[[str], object]) -> None:
+        self._log, self._rest = log, b""
+        self._second = self._count = 0
+        self.last: deque[str] = deque(maxlen=5)
+
+    def feed(self, data: bytes) -> None:
+        data = self._rest + data
+        *lines, self._rest = (data + b"\n" * (len(data) > _MAX_LOG_LINE)).split(b"\n")
+        if self._second != int(time.monotonic()):
+            self._second, self._count = int(time.monotonic()), 0
+        for line in filter(bytes.strip, lines):
+            self._count += 1
+            if self._count > _LINES_A_SECOND:
+                if self._count == _LINES_A_SECOND + 1:
+                    self._log("(too many lines; some are left out)")
+                return
+            self.last.append(line[:_MAX_LOG_LINE].decode(errors="replace").rstrip())
+            self._log(self.last[-1])

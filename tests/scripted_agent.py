@@ -1,0 +1,139 @@
+"""An agent that speaks ACP. Its arguments are its traits, and a prompt's last block is its script.
+
+It keeps each session in a file of the current folder, and adds all that it hears to heard.jsonl.
+A prompt that starts with `!` is Python, run with this module's names. Any other gets `N: TEXT`,
+where N counts the session's turns.
+"""
+
+import itertools
+import json
+import os
+import queue
+import sys
+import threading
+import uuid
+from pathlib import Path
+
+traits, lock, numbers = set(sys.argv[1:]), threading.Lock(), itertools.count()
+answers, cancels, models = {}, {}, {}
+
+
+def raw(data):
+    with lock:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+
+def send(**message):
+    raw(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\r\n")
+
+
+def ask(method, **params):
+    name = next(numbers)
+    answers[name] = queue.Queue()
+    send(id=name, method=method, params=params)
+    return answers[name].get()
+
+
+class Turn:
+    def __init__(self, session):
+        self.session, self.reason, self.cancelled = session, "end_turn", threading.Event()
+
+    def update(self, kind, /, **fields):
+        update = {"sessionUpdate": kind, **fields}
+        send(method="session/update", params={"sessionId": self.session, "update": update})
+
+    def say(self, text):
+        self.update("agent_message_chunk", content={"type": "text", "text": str(text)})
+
+    def permit(self, *kinds):
+        options = [{"optionId": f"id-{kind}", "kind": kind, "name": ""} for kind in kinds]
+        params = {"sessionId": self.session, "toolCall": {"toolCallId": "t"}, "options": options}
+        outcome = ask("session/request_permission", **params)["result"]["outcome"]
+        return outcome.get("optionId", outcome["outcome"])
+
+
+def initialize(_):
+    if "silent" in traits:
+        threading.Event().wait(60)
+    able = {name: {} for name in ("resume", "close") if name in traits}
+    capabilities = {"loadSession": "load" in traits, "sessionCapabilities": able}
+    capabilities["promptCapabilities"] = {"image": "image" in traits}
+    return {"protocolVersion": 2 if "future" in traits else 1, "agentCapabilities": capabilities}
+
+
+def options(session):
+    models[session] = "small"
+    group = {"group": "all", "options": [{"value": "small", "name": "Small"}, {"value": "large"}]}
+    option = {"id": "brain", "category": "model", "currentValue": "small", "options": [group]}
+    return {"configOptions": [{"id": "model", "category": "mode"}, option] * ("models" in traits)}
+
+
+def new(_):
+    if "login" in traits:
+        raise PermissionError("Authentication required")
+    session = f"session-{uuid.uuid4().hex}"
+    Path(session).touch()
+    return {"sessionId": session, **options(session)}
+
+
+def resume(params):
+    Path(params["sessionId"]).read_text()
+    return options(params["sessionId"])
+
+
+def load(params):
+    for line in Path(params["sessionId"]).read_text().splitlines():
+        Turn(params["sessionId"]).say(f"replayed {line}")
+    return resume(params)
+
+
+def prompt(params, turn):
+    text = params["prompt"][-1].get("text", "")
+    with open(turn.session, "a") as file:
+        print(json.dumps(text), file=file)
+    if text.startswith("!"):
+        exec(text[1:], {**globals(), "turn": turn, "say": turn.say})
+    else:
+        turn.say(f"{len(Path(turn.session).read_text().splitlines())}: {text}")
+    return {"stopReason": turn.reason}
+
+
+def set_config_option(params):
+    models[params["sessionId"]] = params["value"]
+    return {"configOptions": []}
+
+
+def close(_):
+    return {}
+
+
+def serve(message, *more):
+    try:
+        result = globals()[message["method"].rpartition("/")[2]](message["params"], *more)
+        send(id=message["id"], result=result)
+    except Exception as error:
+        code = -32000 if isinstance(error, PermissionError) else -32603
+        send(id=message["id"], error={"code": code, "message": str(error)})
+
+
+if __name__ == "__main__":
+    if Path("broken").exists():
+        sys.exit("my config is broken")
+    Path("pid").write_text(str(os.getpid()))
+    for line in sys.stdin.buffer:
+        with open("heard.jsonl", "ab") as heard:
+            heard.write(line)
+        message = json.loads(line)
+        method, session = message.get("method"), message.get("params", {}).get("sessionId")
+        if method is None:
+            answers[message["id"]].put(message)
+        elif method == "session/cancel":
+            cancels[session].cancelled.set()
+        else:
+            more = [Turn(session)] * (method == "session/prompt")
+            cancels.update(zip([session], more))
+            threading.Thread(target=serve, args=(message, *more), daemon=True).start()
+    if "stubborn" in traits:
+        threading.Event().wait(60)
+    os._exit(0)

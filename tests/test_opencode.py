@@ -1,0 +1,103 @@
+"""`--acp` with the real OpenCode and a scripted model. `make opencode` installs it."""
+
+import json
+import os
+import platform
+import secrets
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import standin
+from support import ROOT, RUNNER, is_gone, needs, until
+
+CPU = "x64" if platform.machine() == "x86_64" else "arm64"
+OPENCODE = ROOT / f".tools/node_modules/opencode-{sys.platform}-{CPU}/bin/opencode"
+SLOW = 120
+OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "PROJECT_CONFIG")
+
+
+@pytest.fixture
+def serve(cloud, stack, tmp_path):
+    needs(OPENCODE.exists(), "OpenCode; run make opencode")
+    seeing = {"modalities": {"input": ["text", "image"], "output": ["text"]}}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": stack.enter_context(standin.serving()).url},
+        "models": {"one": seeing, "two": {}},
+    }
+    config = {"share": "disabled", "permission": {"*": "ask"}, "model": "standin/one"}
+    config.update(enabled_providers=["standin"], provider={"standin": provider})
+    env = {
+        **cloud.environment,
+        **{f"OPENCODE_DISABLE_{name}": "1" for name in OFF},
+        "PATH": os.environ["PATH"],
+        "HOME": str(tmp_path / "home"),
+        "npm_config_offline": "true",
+        "OPENCODE_SERVER_PASSWORD": secrets.token_hex(16),
+        "OPENCODE_CONFIG_CONTENT": json.dumps(config),
+    }
+    for name in ("home", "work"):
+        (tmp_path / name).mkdir()
+
+    def start(*flags):
+        command = [*RUNNER, "run", "--acp", f"'{OPENCODE}' acp", *flags]
+        process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path / "work", env=env))
+        stack.callback(process.terminate)
+        return process
+
+    return start
+
+
+def child_of(process):
+    found = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True)
+    return int(found.stdout or 0)
+
+
+def test_a_whole_life(cloud, serve, tmp_path):
+    def ask(text, **options):
+        return cloud.prompt(text, **options).wait(SLOW)
+
+    def made():
+        return [path.name for path in (tmp_path / "work").iterdir()]
+
+    runner = serve()
+    first = ask("hello")
+    assert first.text == "model=one turns=1 images=0 said=hello"
+    assert first.reply["parts"] == [
+        {"type": "thinking", "text": "Thinking it over.", "state": "done"}
+    ]
+    assert "turns=2" in ask("again").text
+    assert "turns=1" in ask("apart", conversation_id="other").text
+
+    offer = cloud.call("models/list").wait().result["models"]
+    assert {each["id"] for each in offer} == {"standin/one", "standin/two"}
+    assert ask("switch", model="standin/two").text.startswith("model=two turns=3")
+    assert ask("back").text.startswith("model=one turns=4")
+
+    *_, use, result = ask("RUN touch rejected", conversation_id="tools").reply["parts"]
+    assert use["arguments"]["command"] == "touch rejected" and result["is_error"]
+    assert "said=User: /review" in ask("/review !`touch slash`", conversation_id="slash").text
+    assert made() == []
+
+    stalled = cloud.prompt("STALL", conversation_id="other")
+    cloud.wait_until(lambda: stalled.text, SLOW)
+    agent = child_of(runner)
+    cloud.press_stop(stalled)
+    assert stalled.wait().outcome == "cancelled"
+    assert "turns=3" in ask("on", conversation_id="other").text and child_of(runner) == agent
+
+    os.kill(agent, signal.SIGKILL)
+    until(lambda: child_of(runner) not in (0, agent))
+    assert ask("killed").text == "model=one turns=5 images=0 said=killed"
+
+    agent = child_of(runner)
+    runner.terminate()
+    assert runner.wait(SLOW) == 0 and is_gone(agent)
+    serve("--allow-tools")
+    assert "turns=6" in ask("restarted").text
+    allowed = ask("RUN touch allowed; echo ran", conversation_id="tools")
+    assert "tool said: ran" in allowed.text and made() == ["allowed"]
+    assert [p["content"] for p in allowed.reply["parts"] if p["type"] == "tool_result"] == ["ran\n"]
