@@ -8,13 +8,16 @@ import threading
 import time
 import weakref
 from collections import deque
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, TypeVar
 
 from ._callbacks import check_result
 from .errors import BeeOSError
 
 log = logging.getLogger("beeos")
+
+_T = TypeVar("_T")
 
 _IDLE_LIFETIME = 60.0
 _MAX_CALLBACKS = 1_024
@@ -116,6 +119,23 @@ class Pool:
                 except RuntimeError as error:
                     log.error("the %s pool stays at %d: %s", self._name, len(self._threads), error)
             self._changed.notify()
+
+    def begin(self, job: Callable[[], _T]) -> Callable[[], _T]:
+        """Start a job, and give a call that waits for its result or raises its error.
+
+        If no thread has taken the job by then, that call runs it.
+        """
+        future: Future[_T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self.submit(run)
+        return lambda: job() if future.cancel() else future.result()
 
     def join(self, timeout: float) -> None:
         """Let the threads finish what is queued and end. A later `submit` starts new ones."""

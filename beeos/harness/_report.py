@@ -91,11 +91,18 @@ class Report:
 
     def open(self, cancelled: threading.Event) -> JsonObject | None:
         """Announce the work. Gives a response if the operation turns out to be over."""
+        announce: Callable[[], bool] = self._announce
         if self.reply:
-            self._start_run(cancelled)
+            announce = self._http.senders.begin(announce)  # neither needs the other's answer
+            try:
+                self._start_run(cancelled)
+            except BaseException:
+                with contextlib.suppress(BeeOSError):  # `started` must not follow the response
+                    self._seen_before |= announce()
+                raise
             if self.run:
                 core_of(self.reply).belongs_to(self.run)
-        if self._announce():
+        if announce():
             self._seen_before = True
             return _assumed.unknown(self._id)
         if self.invocation.method == CLEAR:
