@@ -240,3 +240,19 @@ def test_chat_shows_and_sends_all_of_it(tmp_path):
     shown = ["[thinking: hm]", '[tool: read {"f": "my notes.txt"}]', "[result: hello]", "[cleared]"]
     shown += ["[file: back.txt", "on offer: big", "not on offer", "No such file"]
     assert [line for line in shown if line not in done.stderr] == []
+
+
+@pytest.mark.parametrize("step", ["storageGet", "storagePut"])
+@pytest.mark.parametrize(
+    "answer", [(200, b""), (200, b"<html>Log in</html>"), (302, b""), (403, b"<html>")]
+)
+def test_a_proxy_that_answers_for_the_storage_costs_no_file(cloud, step, answer):
+    def back(prompt):
+        prompt.reply.attach(prompt.attachments[0].read(), name="back")
+
+    cloud.serve(back)
+    fault = cloud.inject(step, status=answer[0], body=answer[1], times=2)
+    (part,) = cloud.prompt("", files={"a": b"<the file>"}).wait().reply["parts"]
+    assert cloud.read_file(part["url"]) == b"<the file>" and fault.hits == 2
+    cloud.inject(step, status=answer[0], body=answer[1], times=99)
+    assert cloud.prompt("", files={"a": b"<the file>"}).wait().outcome == "failed"

@@ -6,6 +6,7 @@ import io
 import itertools
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Dict
 from urllib.parse import unquote, urlsplit
@@ -14,7 +15,7 @@ from .._net.caller import Caller
 from .._paths import expand
 from ..errors import LimitError, ProtocolError
 from ..gateway._files import Files
-from ..gateway._transfer import TIMEOUT, Progress, download, guess_type
+from ..gateway._transfer import TIMEOUT, Progress, download, guess_type, stubbornly
 from ..wire import _turns
 from ..wire._types import JsonObject
 
@@ -75,13 +76,15 @@ class Attachment(Dict[str, Any]):
 
     def _download(self, file: IO[bytes], progress: Progress | None) -> None:
         if not self._is_url:
-            Files(self._caller).download(self._source, file, progress=progress)
+            fetch = partial(Files(self._caller).download, self._source, file, progress=progress)
+            stubbornly(self._caller, fetch)
             return
         # A sender chose this URL, and plain http is how the machines around us are reached.
         gateway = self._caller.http.services["gateway"][0]
         if urlsplit(self._source).scheme == "http" and gateway.startswith("https"):
             raise ProtocolError("an attachment's URL must be https")
-        download(self._caller, self._source, file, progress, TIMEOUT)
+        fetch = partial(download, self._caller, self._source, file, progress, TIMEOUT)
+        stubbornly(self._caller, fetch)
 
 
 def _create(folder: Path, name: str) -> tuple[Path, IO[bytes]]:

@@ -15,7 +15,17 @@ from ..wire._redact import Secretive
 from ..wire._routes import ROUTES, split_url
 from ..wire._types import FileRef, Presign, ResolvedFile, UploadedFile
 from ._groups import Group
-from ._transfer import TIMEOUT, Place, Progress, Source, download, guess_type, opened, upload
+from ._transfer import (
+    TIMEOUT,
+    Place,
+    Progress,
+    Source,
+    download,
+    guess_type,
+    opened,
+    stubbornly,
+    upload,
+)
 
 
 class Files(Group):
@@ -62,13 +72,18 @@ class Files(Group):
         kind = mime_type or guess_type(name)
         # A handler's upload outlasts an outage. Doing either step twice costs nothing.
         persist: Any = self._caller.persist if self._caller.scope.wary else lambda step: step()
-        with opened(source) as file:
+
+        def transfer() -> str:
+            file.seek(start)
             place: Presign = persist(lambda: self.presign(name, kind))
-            upload(
-                self._caller, place["uploadUrl"], file, {"Content-Type": kind}, progress, timeout
-            )
-        file_id = place["fileId"]
-        persist(lambda: self.confirm(file_id))
+            headers = {"Content-Type": kind}
+            upload(self._caller, place["uploadUrl"], file, headers, progress, timeout)
+            persist(lambda: self.confirm(place["fileId"]))
+            return place["fileId"]
+
+        with opened(source) as file:
+            start = file.tell()
+            file_id = stubbornly(self._caller, transfer)
         uri = f"beeos-file://{file_id}"
         return {"fileId": file_id, "uri": uri, "fileName": name, "mimeType": kind}
 
@@ -81,8 +96,9 @@ class Files(Group):
         timeout: float = TIMEOUT,
     ) -> int:
         """Fetch a file, and return its size. A path gets the whole file or is left as it was."""
-        url = need(self.resolve(file_id), "downloadUrl", str)
-        return download(self._caller, url, destination, progress, timeout)
+        found = self.resolve(file_id)
+        url = need(found, "downloadUrl", str)
+        return download(self._caller, url, destination, progress, timeout, found.get("size"))
 
 
 class OperationFiles(Group):

@@ -10,25 +10,30 @@ import os
 import shutil
 import tempfile
 import uuid
-from typing import IO, Any, Callable, Iterable, Iterator, Optional, Union
+from typing import IO, Any, Callable, Iterable, Iterator, Optional, TypeVar, Union
 
+from .. import backoff
 from .._callbacks import blocking
 from .._face import core_of
 from .._net.caller import Caller
 from .._net.response import Response, api_error
+from .._net.scope import ONCE
 from .._paths import expand
-from ..errors import ConfigError
+from ..errors import ApiError, ConfigError, ProtocolError
+from ..wire._assumed import is_page
 from ..wire._json import utf8
 from ..wire._routes import split_url
 
 Place = Union[str, "os.PathLike[str]", IO[bytes]]
 Source = Union[Place, bytes, IO[str]]
 Progress = Callable[[int, Optional[int]], object]
+_T = TypeVar("_T")
 
 log = logging.getLogger("beeos.gateway")
 
 TIMEOUT = 3600.0
 _CHUNK = 256 << 10
+_NEW_URLS = backoff.BackoffPolicy(5, 50, 400, 2)
 # Those that mimetypes lacks, in some versions of Python or in all.
 _TYPES = {".webp": "image/webp", ".md": "text/markdown", ".gz": "application/gzip"}
 
@@ -84,6 +89,19 @@ def _rewind_if_spent(file: Any) -> bool:
     return bool(size)  # files such as those in /proc only claim to be empty
 
 
+def stubbornly(caller: Caller, transfer: Callable[[], _T]) -> _T:
+    """For a handler, a transfer that is refused begins again, a few times, with a new URL.
+
+    Storage has no shape of its own by which to tell its answers from a proxy's.
+    """
+
+    def is_refusal(error: Exception) -> bool:
+        return isinstance(error, (ApiError, ProtocolError)) and not error.transient
+
+    policy = _NEW_URLS if caller.scope.wary else ONCE
+    return backoff.retry(transfer, policy, retryable=is_refusal, stop=caller.scope.stop)
+
+
 def upload(
     caller: Caller,
     url: str,
@@ -123,8 +141,14 @@ def upload(
 
 
 def download(
-    caller: Caller, url: str, destination: Place, progress: Progress | None, timeout: float
+    caller: Caller,
+    url: str,
+    destination: Place,
+    progress: Progress | None,
+    timeout: float,
+    size: object = None,
 ) -> int:
+    """`size` is what Cloud said that the file has, if it did."""
     blocking(progress)
     with _whole_or_nothing(destination) as file:
         start = file.tell() if _can_rewind(file) else None
@@ -136,12 +160,18 @@ def download(
                 caller, "download", "GET", url, {"Accept": "*/*"}, None, timeout
             ) as response:
                 total, skip = core_of(response).length, done  # an earlier try's bytes are kept
+                head = b""
                 for chunk in response:
+                    head = head or chunk[:64]
                     file.write(chunk[skip:])
                     done += len(chunk[skip:])
                     skip = max(0, skip - len(chunk))
                     if progress:
                         progress(done, total)
+                # Only these signs count, since a size that Cloud has wrong must not cost the file.
+                is_odd = not head or is_page(head.decode(errors="replace"))
+                if size and done != size and (is_odd or "Content-Encoding" in response.headers):
+                    raise ProtocolError("download: something other than the storage answered")
 
         try:
             caller.persist(attempt)
