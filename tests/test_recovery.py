@@ -13,6 +13,7 @@ from support import (
     APPEND,
     PATCH,
     PATIENCE,
+    QUICK,
     RENEW,
     RUN_FINISH,
     RUN_START,
@@ -384,3 +385,18 @@ def test_a_prompt_that_names_no_operation_still_has_its_reply_ended(cloud):
     cloud.serve(print)
     cloud.wait_until(lambda: prompt.acknowledged)
     assert prompt.reply["state"] == "failed"
+
+
+def test_parts_that_went_out_after_the_verdict_was_saved_are_not_added_twice(cloud):
+    def answer(prompt):
+        prompt.reply.add_part({"type": "source", "url": "https://example.com"})
+        return "x" * 200_000  # too much to travel with the parts
+
+    cloud.serve(answer, fenced_retry=QUICK)
+    cloud.inject("runtimeConversationMessageGet", delay=0.3)
+    held = cloud.inject(PATCH, status=503, times=999, when=lambda r: "parts" not in r.json)
+    prompt = cloud.prompt("hi")
+    cloud.wait_until(lambda: prompt.reply.get("parts") and held.hits)
+    cloud.fence_lease()
+    held.clear()
+    assert (len(prompt.wait().reply["parts"]), len(prompt.text)) == (1, 200_000)

@@ -97,7 +97,11 @@ class Parts:
         self._stored = parts
 
     def restore(self, own: list[Any], kept: int | None) -> None:
-        self.inherited = (self.inherited or [])[:kept]
+        """`kept` counts those that came before ours, if that was known when they were saved."""
+        stored = self.inherited or []
+        if kept is None and stored[-len(own) :] == own:  # they were sent after they were saved
+            kept = -len(own)
+        self.inherited = stored[:kept]
         self.own, self.changed = own, True
         self.size = len(encode(self.inherited + own))
 
