@@ -29,5 +29,6 @@ def test_50000_queued_cost_what_5000_do(cloud, spawn, tmp_path):
         )
         seen.append((len(cloud._operations.claimed), threads, kilobytes))
     print("claimed, threads, kB resident:", seen)
-    assert seen[0][:2] == seen[1][:2] == (8 + 32, 8 + 9)
+    assert seen[0][:2] == seen[1][:2] and seen[0][0] == 8 + 32
+    assert seen[0][1] <= 8 + 8 + 8  # workers, at most as many senders, and the harness's own
     assert seen[1][2] - seen[0][2] < 1024

@@ -20,7 +20,8 @@ def test_the_guarantees_hold():
     done = chaos()
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(
-        fault in done.stdout for fault in ("kill -9", "fence", "expiry", "duplicate", "outage")
+        fault in done.stdout
+        for fault in ("kill -9", "fence", "expiry", "duplicate", "outage", "takeover")
     )
 
 

@@ -40,7 +40,8 @@ def test_a_prompt_streams_and_is_reported_in_order(cloud, gate):
     steps = [r.operation for r in cloud.requests() if r.method != "GET" and r.operation != READ]
     steps = [step for step in steps if step != "runtimeRealtimeTokenCreate"]
     steps = [step for step, before in zip(steps[1:], steps) if step != before]
-    assert steps == [RUN_START, APPEND, PATCH, RUN_FINISH, APPEND, "runtimeDeliveriesAck"]
+    assert set(steps[:2]) == {RUN_START, APPEND}
+    assert steps[2:] == [PATCH, RUN_FINISH, APPEND, "runtimeDeliveriesAck"]
 
 
 def test_what_a_prompt_carries(cloud):

@@ -131,7 +131,7 @@ def test_a_full_disk_ends_the_runner_with_a_clear_error(cloud, spawn):
     log = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 1 and "Check the disk" in log and "Traceback" not in log
     assert {(prompt.outcome, prompt.text) for prompt in prompts} == {
-        ("succeeded", "hi"),
+        ("succeeded", "hi\n"),
         (None, ""),
     }
 

@@ -6,7 +6,7 @@ import pytest
 
 from beeos.harness import _roster
 from beeos.harness._state import Phase
-from support import PATIENCE, RENEW, RUN_FINISH, RUN_START, session, until
+from support import APPEND, PATIENCE, RENEW, RUN_FINISH, RUN_START, session, until
 
 pytestmark = pytest.mark.cloud(redelivery_after=0.5, lease_ttl=4)
 THROTTLED = {"status": 429, "headers": {"Retry-After": "3600"}}
@@ -86,3 +86,30 @@ def test_cancelling_a_redelivered_prompt_in_line_registers_no_run(cloud, serve, 
     cloud.cancel(second)
     assert second.wait().outcome == "cancelled" and len(cloud.requests(RUN_START)) == 1
     gate.set()
+
+
+def test_started_goes_beside_the_runs_start_and_the_handler_waits_for_both(cloud):
+    seen = []
+
+    def answer(prompt):
+        seen.extend(
+            each.status for each in cloud.requests() if each.operation in (APPEND, RUN_START)
+        )
+
+    cloud.serve(answer)
+    for slow in (RUN_START, APPEND):
+        cloud.inject(slow, delay=0.3)
+        cloud.prompt("hi").wait()
+        assert set(seen) == {200}
+    cloud.outage(RUN_START)
+    held = cloud.prompt("hi")
+    cloud.wait_until(lambda: held.messages)
+    assert [each["type"] for each in held.messages] == ["runtime_operation_started"]
+
+
+def test_started_comes_before_the_response_even_if_the_run_is_refused(cloud):
+    cloud.serve(lambda prompt: "never")
+    cloud.inject(APPEND, delay=0.3)
+    cloud.inject(RUN_START, status=409)
+    kinds = [each["type"] for each in cloud.prompt("hi").wait().messages]
+    assert kinds == ["runtime_operation_started", "runtime_rpc_response"]

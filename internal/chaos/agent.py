@@ -20,10 +20,25 @@ def _begin(call: Call) -> str:
     return harness.lease.current().runtime_epoch
 
 
+def _recall(prompt: Prompt) -> Any:
+    return [[turn.role, turn.text[:60]] for turn in prompt.history(6)]
+
+
+def _return_file(prompt: Prompt) -> Any:
+    prompt.reply.attach(prompt.attachments[0].read()[::-1], name="back")
+
+
+_EXTRAS = {"history": _recall, "file": _return_file}
+
+
 @harness.on_prompt
 def answer(prompt: Prompt) -> Iterator[str]:
     epoch = _begin(prompt)
-    pieces, pause, size = prompt.text.split()
+    pieces, pause, size, extra, _ = prompt.text.split()
+    if extra != "plain":
+        with prompt.reply.tool(extra) as tool:
+            prompt.reply.think(prompt.text)
+            tool.result(_EXTRAS[extra](prompt))
     for number in range(int(pieces)):
         yield f"<{epoch}:{number}é🐝>" + "." * int(size)
         time.sleep(float(pause))  # like old code, it never looks at `cancelled`

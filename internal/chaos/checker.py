@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any, Iterator, Sequence
 
 from beeos_localcloud import LocalCloud, Operation
@@ -17,7 +17,13 @@ def violations(
     """Each as its guarantee and a description."""
     cancels = (each for each in operations if each.record["method"] == "session/cancel")
     cancelled = {each.params["targetMessageId"] for each in cancels}
+    earlier: dict[str, list[Operation]] = defaultdict(list)  # prompts, by conversation
     for operation in operations:
+        if operation.record["method"] == "session/prompt":
+            before = earlier[operation.params["conversationId"]]
+            for guarantee, problem in _of_parts(cloud, operation, before):
+                yield guarantee, f"{operation.id}: {problem}"
+            before.append(operation)
         # Only a cancel, or a delivery that came again after a loss, excuses an unfinished handler.
         excused = {
             "cancelled": operation.params.get("taskRequestMessageId") in cancelled,
@@ -54,7 +60,7 @@ def _of_reply(prompt: Operation) -> Iterator[tuple[str, str]]:
     if reply["state"] == "streaming" or (run and "state" not in run):
         yield "no open reply", f"its reply is {reply['state']} and its run is {run}"
     epoch = min(_epochs(prompt.text), default="")
-    count, _, size = prompt.params["parts"][0]["text"].split()
+    count, _, size, _, _ = _said(prompt).split()
     whole = "".join(f"<{epoch}:{number}é🐝>" + "." * int(size) for number in range(int(count)))
     succeeded = prompt.outcome == "succeeded"
     if not whole.startswith(prompt.text) or (succeeded and prompt.text != whole):
@@ -67,6 +73,41 @@ def _of_reply(prompt: Operation) -> Iterator[tuple[str, str]]:
         text = "" if "state" in patch else str(patch.get("body_append", patch.get("body", "")))
         if _epochs(text) - {patch["epoch"]}:
             yield "fence", f"{text[:200]!r} was written under epoch {patch['epoch']}"
+
+
+def _of_parts(
+    cloud: LocalCloud, prompt: Operation, earlier: list[Operation]
+) -> Iterator[tuple[str, str]]:
+    parts, extra = prompt.reply.get("parts", []), _said(prompt).split()[3]
+    if any(part.get("state") == "streaming" for part in parts):
+        yield "no open reply", f"a part is left streaming: {parts}"
+    if prompt.outcome != "succeeded":
+        return
+    files = ["file"] * (extra == "file")
+    kinds = ["tool_use", "thinking", *files, "tool_result"] * (extra != "plain")
+    if [part["type"] for part in parts] != kinds or (parts and parts[1]["text"] != _said(prompt)):
+        yield "exact parts", f"its parts are {parts}"
+    elif files and (data := cloud.read_file(parts[2]["url"])) != file_for(_said(prompt))[::-1]:
+        yield "exact files", f"it sent back {data[:60]!r}"
+    elif extra == "history":
+        # A reply that was still being recovered is no turn yet, but every prompt is one.
+        told, turns = parts[2]["content"], []
+        for each in earlier[-6:]:
+            turns += [["user", _said(each)], ["assistant", each.text[:60]]]
+        asked = [turn for turn in told if turn[0] == "user"]
+        rest = iter(turns)
+        is_right = all(turn in rest for turn in told) and len(told) >= len(earlier[-6:])
+        if not is_right or asked != turns[::2][len(turns) // 2 - len(asked) :]:
+            yield "exact history", f"it was told {told}, of {turns}"
+
+
+def file_for(text: str) -> bytes:
+    """What is attached to the prompt with this text."""
+    return text.encode() * 2_000
+
+
+def _said(prompt: Operation) -> str:
+    return str(prompt.params["parts"][0]["text"])
 
 
 def _epochs(text: Any) -> set[str]:

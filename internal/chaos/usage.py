@@ -1,0 +1,36 @@
+"""Whether one process's memory, threads and descriptors stay flat. Linux only."""
+
+from __future__ import annotations
+
+import os
+import re
+import statistics
+from pathlib import Path
+from typing import Iterator
+
+_ALLOWED = {"MB": 8, "threads": 8, "descriptors": 8}  # growth; the history's cache alone may fill 8
+
+
+class Usage:
+    def __init__(self) -> None:
+        self.samples: list[dict[str, float]] = []
+
+    def sample(self, pid: int) -> None:
+        status = Path(f"/proc/{pid}/status").read_text()
+        kilobytes, threads = map(int, re.findall(r"(?:VmRSS|Threads):\s+(\d+)", status))
+        descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+        self.samples.append({"MB": kilobytes / 1e3, "threads": threads, "descriptors": descriptors})
+
+    def change(self) -> dict[str, list[float]]:
+        """The medians of the second and the last quarter. The first is the warm-up."""
+        quarter = len(self.samples) // 4
+        spans = self.samples[quarter : 2 * quarter + 1], self.samples[-quarter - 1 :]
+        return {
+            name: [round(statistics.median(each[name] for each in span), 1) for span in spans]
+            for name in _ALLOWED
+        }
+
+    def violations(self) -> Iterator[tuple[str, str]]:
+        for name, (before, after) in self.change().items() if self.samples else ():
+            if after - before > _ALLOWED[name]:
+                yield "flat usage", f"{name} grew from {before} to {after}"
