@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip -q
 INTERNAL := PYTHONPATH=internal $(BIN)/python -m
 
-.PHONY: help demo test opencode floors lint golden chaos interop installs bench bundle clean
+.PHONY: help demo test opencode floors lint golden chaos fuzz interop installs bench bundle clean
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -37,6 +37,10 @@ golden: $(VENV)/.dev ## rewrite testdata/golden from what the code sends; review
 
 chaos: $(VENV)/.dev ## check the guarantees over 10,000 operations under faults (ARGS=--help)
 	$(INTERNAL) chaos $(ARGS)
+
+fuzz: $(VENV)/.dev ## run atheris on each of our own parsers, for a minute each
+	$(PIP) install atheris
+	for target in terminal turns acp relay; do $(INTERNAL) fuzz $$target 60 || exit; done
 
 interop: $(VENV)/.peer ## run the vendor's SDK against the local cloud (Python 3.11 or later)
 	$(BIN)/python -m pytest tests/interop.py

@@ -8,16 +8,17 @@ import time
 import uuid
 from functools import partial
 from pathlib import Path
-from typing import Callable, Dict
+from typing import Callable
 
 from websocket import ABNF
 
 from beeos.journal._store import Journal
+from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
 
-from .stage import running
+from .features import acp, features
+from .stage import Figures, running
 
-Figures = Dict[str, float]
 CLIENTS = ("ours", "tuned", "default", "floor")
 
 
@@ -47,6 +48,36 @@ def stream(cloud: Testbed, name: str) -> Figures:
         cloud.wait_until(lambda: operation.response, 120)
         assert operation.text.count("piece") == 300
         return {"300-piece reply at 20 ms a call, ms": (time.monotonic() - began) * 1e3}
+
+
+def trips(cloud: Testbed, name: str) -> Figures:
+    """Waits in round trips, from the moment that Cloud has the prompt and a read is waiting."""
+    trip = 0.1
+
+    def send(*texts: str) -> tuple[float, list[Operation]]:
+        time.sleep(5 * trip)  # for the last acknowledgement, and the next read, to arrive
+        with cloud._world.changed:
+            return time.monotonic(), [cloud.prompt(text) for text in texts]
+
+    def ended_at(prompt: Operation) -> float:
+        cloud.wait_until(lambda: prompt.acknowledged, 120)
+        assert prompt.outcome == "succeeded"
+        return float(prompt._reply.patches[-1]["at"])
+
+    with running(cloud, name) as client:
+        client.prompts(16)
+        cloud.inject("*", delay=trip, times=math.inf)
+        began, (short,) = send("stamp")
+        ended_at(short)
+        first = short._reply.patches[0]["at"] - began
+        began, (long,) = send("300")
+        whole = ended_at(long) - began
+        ends = [ended_at(each) for each in send(*["1"] * 11)[1]]
+    return {
+        "Round trips until the first text is stored": first / trip,
+        "Round trips until a 300-piece reply has ended": whole / trip,
+        "Round trips for each prompt queued in one conversation": (ends[-1] - ends[0]) / 10 / trip,
+    }
 
 
 def latency(cloud: Testbed, name: str) -> Figures:
@@ -148,9 +179,12 @@ MEASURES: dict[str, tuple[Callable[[Testbed, str], Figures], tuple[str, ...]]] =
     "prompt": (prompt, CLIENTS),
     "consumer": (consumer, CLIENTS),
     "stream": (stream, CLIENTS),
+    "trips": (trips, ("ours", "tuned")),
     "latency": (latency, ("ours", "tuned", "floor")),
     "idle": (idle, ("ours", "tuned")),
     "scale": (scale, ("ours",)),
+    "features": (features, ("ours",)),
+    "acp": (acp, ("ours",)),
     "terminal": (partial(_socket, "terminal"), ("ours", "floor")),
     "canvas": (partial(_socket, "canvas"), ("ours", "floor")),
     "growth": (growth, ("ours",)),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -83,6 +84,7 @@ class Peer:
     async def run_tuned(self) -> None:
         waiting: asyncio.Queue[Any] = asyncio.Queue(32)
         done: asyncio.Queue[str] = asyncio.Queue()
+        turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # a conversation's, in order
 
         async def read() -> None:
             while True:
@@ -92,7 +94,9 @@ class Peer:
         async def work() -> None:
             while True:
                 item = await waiting.get()
-                await self.handle(item)
+                params = item.message["payload"]["request"]["params"]
+                async with turns[params.get("conversationId", item.delivery_id)]:
+                    await self.handle(item)
                 done.put_nowait(item.delivery_id)
 
         async def acknowledge() -> None:

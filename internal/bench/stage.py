@@ -10,10 +10,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable, Dict, Iterator
 
 from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
+
+Figures = Dict[str, float]
 
 _MODULES = {"ours": "ours", "tuned": "peer", "default": "peer", "floor": "floor"}
 
@@ -26,9 +28,13 @@ class Client:
         """Seconds of CPU in all its threads, from the kernel's clock for the process."""
         return time.clock_gettime(~self.process.pid << 3 | 2)
 
-    def resident_mb(self) -> float:
+    def forget_peak(self) -> float:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return self.resident_mb()
+
+    def resident_mb(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.findall(r"VmRSS:\s+(\d+)", status)[0]) / 1000
+        return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1000
 
     def first_read(self) -> float:
         """Seconds from the process's start to its first read."""
@@ -73,6 +79,7 @@ def running(
         cloud._leases.latest = None
         cloud._operations.pending.clear()
         cloud._operations.claimed.clear()
+        cloud._chat.conversations.clear()
         cloud._router.requests.clear()
         cloud._router.faults.clear()
         cloud._world.changed.notify_all()
