@@ -2,15 +2,20 @@
 
 import operator
 import re
+import shlex
+import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import beeos
+from beeos import _command
 from beeos.harness import _health, _settings
 from beeos.wire._routes import ROUTES
-from support import ROOT, runner
+from harness_runner import _cli
+from support import PATIENCE, ROOT, TESTDATA, runner
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 
@@ -35,8 +40,9 @@ def saved(tmp_path, monkeypatch):
 
 
 def test_every_page_with_code_has_a_test_below():
-    tested = {"README.md", "getting-started.md", "handlers.md", "clients.md", "testing.md"}
-    tested |= {"real-agent.md", "several-processes.md"}  # the second in test_processes.py
+    tested = {"README.md", "try-it.md", "handlers.md", "clients.md", "testing.md", "real-agent.md"}
+    tested |= {"settings.md", "guarantees.md", "vendoring.md", "api.md"}
+    tested |= {"several-processes.md"}  # in test_processes.py
     assert {page for page in PAGES if code(page)} == tested
 
 
@@ -45,9 +51,61 @@ def test_the_readme_shows_the_example_that_is_run():
     assert len([line for line in code("README.md").splitlines() if line]) <= 8
 
 
-def test_getting_started(saved):
-    saved("getting-started.md")
-    assert runner("chat", "bot.py:answer", input="hi").stdout == "You said: hi\n"
+def commands(page):
+    """The arguments of each harness-runner line in its shell blocks."""
+    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE))
+    lines = re.findall(r"harness-runner ([^&\n]*)", blocks)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_every_page_opens_on_code_and_every_command_parses():
+    for page in PAGES:
+        assert "```" in "\n".join(read(page).splitlines()[:16]), page
+        assert all(_cli._parser().parse_args(words).command for words in commands(page))
+
+
+def test_trying_it(saved):
+    saved("try-it.md")
+    assert runner(*commands("try-it.md")[0], input="hi").stdout == "You said: hi\n"
+    assert runner(*commands("programs.md")[0], input="hi").stdout == "HI\n"
+
+
+@pytest.mark.parametrize("page", ["getting-started.md", "operating.md", "from-the-vendor-sdk.md"])
+def test_checking_and_going_live(saved, cloud, spawn, page):
+    saved("try-it.md")
+    check, run = ([word.replace("8080", "0") for word in each] for each in commands(page)[-2:])
+    assert spawn(*check).wait(PATIENCE) == 0
+    spawn(*run)
+    assert cloud.prompt("hi").wait().text == "You said: hi"
+
+
+def test_the_readmes_chat_is_real(saved):
+    saved("real-agent.md")
+    Path("notes.txt").write_text("three small words")
+    lines = re.findall(r"```console\n(.*?)```", read("README.md"), re.DOTALL)[0].splitlines()
+    typed = "\n".join(line[2:] for line in lines if line.startswith("> "))
+    done = runner("chat", "bot.py:harness", input=typed)
+    assert done.stderr.splitlines() == [line for line in lines if line[0] == "["]
+    assert done.stdout.splitlines() == [line for line in lines if line[0] not in "[>"]
+
+
+def test_the_short_snippets(beeos_cloud, monkeypatch, capsys, tmp_path):
+    names = {}
+    exec(code("settings.md"), names)
+    assert _command.settings_of(names["harness"]).drain_timeout == 60
+    exec(code("api.md"), {})
+    assert "conversation_id" in capsys.readouterr().out
+    shutil.copytree(TESTDATA / "state" / "killed", tmp_path / "killed")
+    monkeypatch.setenv("BEEOS_STATE_DIR", str(tmp_path / "killed"))
+    exec(code("guarantees.md"), {})
+    assert " began None" in capsys.readouterr().out
+
+
+def test_vendoring(saved, cloud, spawn):
+    saved("vendoring.md")
+    shutil.copytree(ROOT / "beeos", "myapp/_vendor/anyname")
+    spawn("bot.py", program=[sys.executable])
+    assert cloud.prompt("hi").wait().text == "You said: hi"
 
 
 def test_handlers(saved, cloud):

@@ -43,6 +43,13 @@ def test_every_public_call_has_a_docstring(harness):
     assert len(public) > 120 and [call.__qualname__ for call in public if not call.__doc__] == []
 
 
+def test_exec_and_acp_use_public_names_alone():
+    command = ROOT / "cmd" / "harness_runner"
+    paths = [command / "_program.py", command / "_child.py", *command.glob("_acp/*.py")]
+    lines = [line for path in paths for line in re.findall(r"from beeos.*", path.read_text())]
+    assert len(lines) > 8 and not [line for line in lines if re.search(r"[. ]_", line)]
+
+
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.level:
