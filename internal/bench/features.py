@@ -15,11 +15,14 @@ from .stage import Client, Figures, running
 
 
 def _measured(client: Client, label: str, queue: Callable[[], Operation]) -> Figures:
-    """The time until the response, and how far memory rose above where it stood."""
-    before, began = client.forget_peak(), time.monotonic()
+    """The time until the response, the client's CPU, and how far its memory rose."""
+    memory, cpu, began = client.forget_peak(), client.cpu(), time.monotonic()
     _finish(queue())
-    took = (time.monotonic() - began) * 1e3
-    return {f"{label}, ms": took, f"{label}, MB": client.resident_mb("VmHWM") - before}
+    return {
+        f"{label}, ms": (time.monotonic() - began) * 1e3,
+        f"{label}, CPU ms": (client.cpu() - cpu) * 1e3,
+        f"{label}, MB": client.resident_mb("VmHWM") - memory,
+    }
 
 
 def _finish(operation: Operation) -> None:

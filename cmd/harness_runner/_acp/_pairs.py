@@ -59,7 +59,7 @@ class Pairs:
             document = json.loads(self._path.read_bytes())
             version, pairs = at(document, "version"), at(document, "sessions")
             if version != _VERSION:
-                raise ValueError(f"it is of version {version}, and this release reads {_VERSION}")
+                raise ValueError(f"it is of version {version!r}, and this release reads {_VERSION}")
             if not (isinstance(pairs, dict) and all(isinstance(s, str) for s in pairs.values())):
                 raise ValueError("its sessions are not a map of ids")
         except (OSError, ValueError, RecursionError) as error:
