@@ -12,6 +12,7 @@ from ._net.trace import TRACE
 from ._net.transport import Transport
 from ._paths import expand
 from ._signals import handling_signals, stop_signals
+from .chat._attachment import create_file
 from .errors import BeeOSError
 from .harness import Call, Harness
 from .harness import _settings as settings
@@ -23,8 +24,8 @@ from .wire._time import format_time
 from .wire._types import Message
 
 __all__ = [
-    "TRACE", "ask", "expand", "format_time", "handling_signals", "holder", "is_loopback",
-    "load_identity", "settings", "stop_signals",
+    "TRACE", "ask", "create_file", "expand", "format_time", "handling_signals", "holder",
+    "is_loopback", "load_identity", "settings", "stop_signals",
 ]  # fmt: skip
 
 _TIMEOUT = 5.0

@@ -126,7 +126,7 @@ def _parse_json(text: str) -> Key:
     except (ValueError, RecursionError):
         raise ConfigError("starts like JSON but is not valid JSON") from None
     if str(fields.get("version", _VERSION)) != str(_VERSION):
-        raise ConfigError(f"is not of version {_VERSION}; upgrade beeos to read it")
+        raise ConfigError(f'has a "version" other than {_VERSION}, which is all this release reads')
     private, public = fields.get("privatekey"), fields.get("publickey")
     if not isinstance(private, str):
         raise ConfigError('has no "privateKey" text')

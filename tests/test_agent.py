@@ -233,10 +233,12 @@ def test_chat_shows_and_sends_all_of_it(tmp_path):
         "        prompt.reply.attach(b'back', name='back.txt')\n"
         "    return f'{prompt.model} {len(prompt.history())}'\n"
     )
-    lines = "/attach 'my notes.txt'\n/attach nope\na\n/save\n"
+    lines = "/attach 'my notes.txt'\n/attach nope\na\n/save\n/save new/folder\n/save\n"
     lines += "/model\n/model x\n/model big\nb\n/clear\nc\n"
     done = runner("chat", "bot.py:harness", input=lines, cwd=tmp_path)
-    assert done.stdout == "None 0\nbig 2\nbig 0\n" and (tmp_path / "back.txt").read_text() == "back"
+    assert done.stdout == "None 0\nbig 2\nbig 0\n"
+    for name in ("back.txt", "new/folder/back.txt", "back-2.txt"):
+        assert (tmp_path / name).read_text() == "back"
     shown = ["[thinking: hm]", '[tool: read {"f": "my notes.txt"}]', "[result: hello]", "[cleared]"]
     shown += ["[file: back.txt", "on offer: big", "not on offer", "No such file"]
     assert [line for line in shown if line not in done.stderr] == []

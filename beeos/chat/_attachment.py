@@ -54,9 +54,7 @@ class Attachment(Dict[str, Any]):
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Stream it into `folder`, under a safe form of its name that no file has yet."""
-        place = Path(expand(folder))
-        place.mkdir(parents=True, exist_ok=True)
-        path, file = _create(place, self.name)
+        path, file = create_file(Path(expand(folder)), self.name)
         try:
             with file:
                 self._download(file, None)
@@ -87,7 +85,9 @@ class Attachment(Dict[str, Any]):
         stubbornly(self._caller, fetch)
 
 
-def _create(folder: Path, name: str) -> tuple[Path, IO[bytes]]:
+def create_file(folder: Path, name: str) -> tuple[Path, IO[bytes]]:
+    """Open a new file in `folder`, under a safe form of `name` that no file has yet."""
+    folder.mkdir(parents=True, exist_ok=True)
     last = re.split(r"[/\\]", name)[-1]
     stem, suffix = os.path.splitext(re.sub(r"[^\w .,()+=@-]", "_", last).strip(". -"))
     stem, suffix = stem.encode()[:180].decode(errors="ignore") or "attachment", suffix[:16]

@@ -175,9 +175,9 @@ class _Chat:
 
     def _save(self, folder: Path) -> None:
         for part in self._received:
-            path = folder / Path(part.get("name") or "file").name
             data = self._cloud.read_file(part["url"])
-            with open(path, "xb") as file:
+            path, file = _command.create_file(folder, part.get("name") or "file")
+            with file:
                 file.write(data)
             note(f"[saved {path}]")
 
