@@ -11,6 +11,7 @@ from beeos import Key, Transport, backoff, delivery, lease
 from beeos.chat import _draft
 from beeos.errors import ConfigError
 from beeos.wire._json import encode
+from harness_runner._screen import Screen
 from support import INSTANCE, KEY, PATCH, PATIENCE, runner, until
 
 
@@ -242,6 +243,13 @@ def test_chat_shows_and_sends_all_of_it(tmp_path):
     shown = ["[thinking: hm]", '[tool: read {"f": "my notes.txt"}]', "[result: hello]", "[cleared]"]
     shown += ["[file: back.txt", "on offer: big", "not on offer", "No such file"]
     assert [line for line in shown if line not in done.stderr] == []
+
+
+def test_chat_shows_late_arguments_as_an_update_and_not_as_more_calls(capsys):
+    screen = Screen()
+    for arguments in ({}, {"a": 1}, {}, {"a": 1}):
+        screen.show("", [{"type": "tool_use", "name": "bash", "arguments": arguments}])
+    assert capsys.readouterr().err == '[tool: bash {}]\n[updated tool: bash {"a": 1}]\n'
 
 
 @pytest.mark.parametrize("step", ["storageGet", "storagePut"])

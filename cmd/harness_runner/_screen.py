@@ -18,15 +18,17 @@ class Screen:
         self.text = ""
         self.parts: list[Any] = []
         self._thinking = False  # a line of thinking is open on stderr
+        self._shown: set[tuple[int, str]] = set()  # agents repeat earlier forms of a part
 
     def show(self, text: str, parts: list[Any]) -> None:
         for index, part in enumerate(parts):
             before = self.parts[index] if index < len(self.parts) else {}
             if part["type"] == "thinking":
                 self._think(part["text"][len(before.get("text", "")) :])
-            elif not before or _line(part) != _line(before):
+            elif (index, line := _line(part)) not in self._shown:
+                self._shown.add((index, line))
                 self._break_line()
-                note(f"[{_line(part)}]")
+                note(f"[updated {line}]" if before else f"[{line}]")
         if text != self.text:
             self._end_thinking()
             # A rewritten reply starts again on a new line.
