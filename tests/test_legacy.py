@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import platform
 import pwd
 import signal
 import subprocess
@@ -35,6 +36,23 @@ def answer(prompt):
         yield f"{child.exitcode} "
 """)
     assert set(cloud.prompt("hi").wait().text.split()) == {"-15"}
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that would keep it")
+def test_the_runner_gives_back_the_memory_of_large_texts(cloud, run):
+    run("""
+import pathlib, resource
+def resident():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+def answer(prompt):
+    bytes(8_000_000)  # once this is freed, glibc would put all smaller blocks in its heaps
+    before = resident()
+    pairs = [(b"x" * (500_000 + n), b"y" * (2_000 + n)) for n in range(100)]
+    kept = [small for _, small in pairs]
+    del pairs
+    return str(resident() - before)
+""")
+    assert int(cloud.prompt("hi").wait().text) < 10_000_000  # of 50 MB
 
 
 def test_as_pid_1_it_leaves_no_zombie_steals_no_status_and_drains(cloud, run):

@@ -53,6 +53,7 @@ def _obey(args: argparse.Namespace) -> int:
     (_logs.begin if args.command in ("run", "chat") else _logs.configure)(args)
     if args.command == "run":
         _lifetime.step_aside_as_pid_one()
+        _lifetime.return_large_blocks()
         with contextlib.ExitStack() as stack:
             load_agent(args, args.flags, stack).run()
     elif args.command == "keygen":

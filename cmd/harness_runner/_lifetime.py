@@ -1,4 +1,4 @@
-"""The runner as a process: being PID 1, and really exiting."""
+"""The runner as a process: being PID 1, staying small, and really exiting."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import threading
 
 _SENT_BY_THE_KERNEL = 0x80  # si_code of a terminal's Ctrl-C, which the runner gets for itself
 _GRACE = 2.0
+_M_MMAP_THRESHOLD = -3  # glibc's number for the setting
 
 
 def step_aside_as_pid_one() -> None:
@@ -37,6 +38,18 @@ def step_aside_as_pid_one() -> None:
                 os._exit(
                     os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
                 )
+
+
+def return_large_blocks() -> None:
+    """Have glibc give freed blocks of 128 KiB or more back to the system, as it does at first.
+
+    Left alone, it raises that size after one large block, and each thread's heap then only grows.
+    """
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ and sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):  # no ctypes, or no glibc
+            import ctypes
+
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def exit_soon(code: int) -> None:
