@@ -82,6 +82,26 @@ def test_a_bookkeeping_route_that_cloud_lacks_costs_no_reply(cloud, call, answer
     assert is_whole(cloud.prompt("two")) and lacking.hits == before + 1
 
 
+def test_a_route_that_cloud_has_answered_is_not_soon_taken_for_missing(cloud):
+    cloud.serve(streaming)
+    for pages in (0, 4, 1):
+        cloud.proxy_page(RUN_FINISH, 404, times=pages)
+        prompt = cloud.prompt("hi")
+        assert is_whole(prompt) and prompt._ledger.run.get("state") == "completed"
+
+
+@pytest.mark.parametrize("refusal", [{"body": b"<html>"}, {"code": "not_found"}])
+def test_a_route_that_works_again_is_no_longer_taken_for_missing(cloud, refusal):
+    lacking = cloud.inject(RUN_FINISH, status=404, times=math.inf, **refusal)
+    cloud.serve(streaming)
+    assert is_whole(cloud.prompt("one"))
+    lacking.clear()
+    assert is_whole(cloud.prompt("two"))
+    cloud.proxy_page(RUN_FINISH, 404)
+    prompt = cloud.prompt("three")
+    assert is_whole(prompt) and prompt._ledger.run.get("state") == "completed"
+
+
 def test_a_proxy_that_answers_everything_is_not_taken_for_a_missing_route(cloud):
     cloud.serve(streaming)
     down = cloud.proxy_page(RUN_FINISH, 404, times=5)

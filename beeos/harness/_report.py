@@ -32,7 +32,8 @@ from ._services import Services, operation_log
 _T = TypeVar("_T")
 
 _LEAST_PATIENCE, _MOST_PATIENCE = 30.0, 600.0  # seconds for one step, before the delivery goes back
-_TRIES_OF_A_MISSING_ROUTE = 3
+# Misses in a row that show a route to be missing, by whether Cloud had it when last asked.
+_MISSES_OF_A_MISSING_ROUTE = {None: 3, True: 8, False: 0}
 
 
 class Report:
@@ -223,22 +224,25 @@ class Report:
 
         That is told from a proxy's bad moment by its going on while Cloud answers other calls.
         """
-        misses = 0
+        has_route, misses = self.services.has_route, 0
 
         def attempt() -> _T:
             nonlocal misses
             try:
-                return call()
+                answer = call()
+                has_route[step] = True
+                return answer
             except ForeignAnswer as error:
                 status = error.answered
                 if not (status < 300 or status in _assumed.NO_SUCH_ROUTE):
                     raise
-            if (step, status) not in self.services.failed_steps:
+            if needed := _MISSES_OF_A_MISSING_ROUTE[has_route.get(step)]:
                 counted, misses = misses + 1, 0
                 read_row(core_of(self._chat), *self._reply_ids)
                 misses = counted
-                if misses < _TRIES_OF_A_MISSING_ROUTE:
+                if misses < needed:
                     raise ForeignAnswer(step, status)
+                has_route[step] = False
             raise ApiError(f"{step}: {status}, and not in Cloud's words", status=status)
 
         return self._persist(attempt, stop)

@@ -31,6 +31,7 @@ class Services:
     on_cancel: Pool = field(default_factory=lambda: Pool("cancel-callback", 256))
     history: History = field(default_factory=History)
     failed_steps: set[tuple[str, int | None]] = field(default_factory=set)  # each is logged once
+    has_route: dict[str, bool] = field(default_factory=dict)  # by step, as Cloud last showed
 
 
 class _OperationLog(logging.LoggerAdapter):  # type: ignore[type-arg]
