@@ -2,14 +2,17 @@
 
 import functools
 import io
+import math
 import tempfile
 import threading
 
 import pytest
 
 from beeos import Key, Transport, backoff, delivery, lease
+from beeos._threads import Stop
 from beeos.chat import _draft
 from beeos.errors import ConfigError
+from beeos.harness import _operation
 from beeos.wire._json import encode
 from harness_runner._screen import Screen
 from support import INSTANCE, KEY, PATCH, PATIENCE, runner, until
@@ -243,6 +246,19 @@ def test_chat_shows_and_sends_all_of_it(tmp_path):
     shown = ["[thinking: hm]", '[tool: read {"f": "my notes.txt"}]', "[result: hello]", "[cleared]"]
     shown += ["[file: back.txt", "on offer: big", "not on offer", "No such file"]
     assert [line for line in shown if line not in done.stderr] == []
+
+
+@pytest.mark.parametrize("outcome", ["cancelled", "outcome_unknown"])
+def test_an_upload_that_is_cut_is_no_failure_of_the_handler(cloud, monkeypatch, caplog, outcome):
+    # The upload can hear of a Stop or a lost lease before `cancelled` is set.
+    monkeypatch.setattr(_operation, "Stop", type("Late", (Stop,), {"set": lambda _: None}))
+    harness = cloud.serve(lambda prompt: prompt.reply.attach(b"data", name="a") and None)
+    stuck = cloud.inject("storagePut", status=503, times=math.inf)
+    prompt = cloud.prompt("hi")
+    until(lambda: stuck.hits)
+    cloud.cancel(prompt) if outcome == "cancelled" else cloud.fence_lease()
+    until(lambda: not harness.stats()["handlers_running"])
+    assert prompt.wait().outcome == outcome and "handler failed" not in caplog.text
 
 
 def test_chat_shows_late_arguments_as_an_update_and_not_as_more_calls(capsys):

@@ -132,7 +132,8 @@ class Operation:
         except OperationError as error:
             return _assumed.failure(self.id, str(error.code), str(error))
         except BaseException as error:  # sys.exit() in a handler fails only its operation
-            if not (self._cancelled.is_set() or isinstance(error, LeaseLost)):
+            stopped = self.phase is not Phase.RUNNING or self.ticket.lost.is_set()
+            if not (stopped or isinstance(error, LeaseLost)):
                 self._log.exception("the %s handler failed", self.invocation.method)
             return _assumed.failure(self.id, "RUNTIME_EXECUTION_FAILED", "the handler failed")
 

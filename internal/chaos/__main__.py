@@ -172,7 +172,7 @@ def main() -> int:
             starts = Counter((folder / "starts").read_text().split())
             found = [*violations(cloud, storm.operations, starts), *storm.usage.violations()]
         log = (folder / "log").read_text()
-    found += [("no crash", log[log.index("Traceback") :][:3000])] if "Traceback" in log else []
+    found += [("no crash", log[log.index("Traceback") :][:6000])] if "Traceback" in log else []
     found += [("no stall", "the run ended early")] * (len(storm.operations) < args.operations)
     print(f"seed {args.seed}: {len(storm.operations)} operations, {time.monotonic() - began:.0f} s")
     print("outcomes:", dict(Counter(operation.outcome for operation in storm.operations)))
