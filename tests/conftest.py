@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import threading
 
@@ -10,6 +11,11 @@ from beeos_localcloud._testbed import Testbed
 from support import PATIENCE, QUICK, ROOT, RUNNER, SOURCES, until
 
 pytest_plugins = ["beeos_localcloud.plugin", "pytester"]
+
+# Under nohup or `&`, the processes that the tests signal would inherit "ignore".
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

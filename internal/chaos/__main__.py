@@ -50,6 +50,7 @@ class Storm:
         self.operations: list[Operation] = []
         self.upheavals: Counter[str] = Counter()
         self.usage = Usage()
+        self._to_come: list[str] = []
         self._standby: subprocess.Popen[bytes] | None = None
         self.faults = {
             name: cloud.inject("*", times=math.inf, when=lambda _: dice.random() < 0.003, **fault)
@@ -100,8 +101,11 @@ class Storm:
             self.upheavals["cancel"] += 1
 
     def _upheaval(self, *, may_kill: bool) -> None:
-        kind = self._random.choice(["fence", "expiry", *["kill -9"] * may_kill])
-        if not may_kill:
+        if not self._to_come:  # dealt like cards, so that a short run meets each kind too
+            self._to_come = ["fence", "expiry", *["kill -9"] * may_kill]
+            self._random.shuffle(self._to_come)
+        kind = self._to_come.pop()
+        if not may_kill and kind != "kill -9":
             self.usage.sample(self._runner.pid)
         if kind == "kill -9":
             _kill(self._runner)
