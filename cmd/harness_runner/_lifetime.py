@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import atexit
+
+# Python 3.8 joins executors in an exit function. Registered first, it runs after the user's.
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import os
 import signal
