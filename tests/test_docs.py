@@ -79,7 +79,8 @@ def test_checking_and_going_live(saved, cloud, spawn, page):
     assert cloud.prompt("hi").wait().text == "You said: hi"
 
 
-def test_the_readmes_chat_is_real(saved):
+def test_the_readmes_chat_is_real(saved, monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore:Python 3.8")  # cryptography's notice of its age
     saved("real-agent.md")
     Path("notes.txt").write_text("three small words")
     lines = re.findall(r"```console\n(.*?)```", read("README.md"), re.DOTALL)[0].splitlines()
