@@ -101,11 +101,13 @@ class Storm:
             self.upheavals["cancel"] += 1
 
     def _upheaval(self, *, may_kill: bool) -> None:
+        allowed = ["fence", "expiry", *["kill -9"] * may_kill]
+        self._to_come = [kind for kind in self._to_come if kind in allowed]
         if not self._to_come:  # dealt like cards, so that a short run meets each kind too
-            self._to_come = ["fence", "expiry", *["kill -9"] * may_kill]
+            self._to_come = allowed
             self._random.shuffle(self._to_come)
         kind = self._to_come.pop()
-        if not may_kill and kind != "kill -9":
+        if not may_kill:
             self.usage.sample(self._runner.pid)
         if kind == "kill -9":
             _kill(self._runner)
