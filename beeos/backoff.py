@@ -10,8 +10,8 @@ import time
 from dataclasses import dataclass
 from typing import Callable, Iterator, TypeVar
 
-from ._callbacks import blocking, check_result
-from .errors import BeeOSError, Cancelled, ConfigError
+from ._runtime.callbacks import blocking, check_result
+from .errors import Cancelled, ConfigError, is_transient
 
 __all__ = ["BackoffPolicy", "TRANSIENT", "STARTUP", "FENCED", "RECONNECT", "retry"]
 
@@ -56,15 +56,11 @@ FENCED = BackoffPolicy(math.inf, 30_000, 300_000, 2)
 RECONNECT = BackoffPolicy(math.inf, 500, 30_000, 2)
 
 
-def _is_transient(error: Exception) -> bool:
-    return isinstance(error, BeeOSError) and error.transient
-
-
 def retry(
     operation: Callable[[], _T],
     policy: BackoffPolicy = TRANSIENT,
     *,
-    retryable: Callable[[Exception], bool] = _is_transient,
+    retryable: Callable[[Exception], bool] = is_transient,
     on_retry: Callable[[int, float, Exception], object] | None = None,
     stop: threading.Event | None = None,
     now: Callable[[], float] = time.monotonic,
@@ -72,8 +68,9 @@ def retry(
     """Call `operation` until it returns or the policy is spent, then raise its last error.
 
     `on_retry(attempt, seconds, error)` runs before each wait, and setting `stop` ends a wait
-    with `Cancelled`. Retry-After is honoured. One that lies past the budget (with no budget,
-    past a minute and the policy's longest delay) is left to the caller, on the error.
+    with `Cancelled`. Retry-After is honoured, unless it asks for more than is left of the budget.
+    The error is then raised at once, with its `retry_after`. A policy with no budget waits up to a
+    minute, or up to its longest delay if that is more.
     """
     started = now()
     delays = policy.delays()
@@ -89,12 +86,12 @@ def retry(
                 raise
             delay = max(next(delays), getattr(error, "retry_after", None) or 0)
             if policy.budget_ms is None:
-                patience = max(_LONGEST_RETRY_AFTER, policy.max_delay_ms / 1000)
+                longest_wait = max(_LONGEST_RETRY_AFTER, policy.max_delay_ms / 1000)
             else:
-                patience = started + policy.budget_ms / 1000 - now()
-            if delay > patience:
+                longest_wait = started + policy.budget_ms / 1000 - now()
+            if delay > longest_wait:
                 raise
-            if on_retry:
+            if on_retry is not None:
                 on_retry(attempt, delay, error)
-            if (stop or threading.Event()).wait(delay):
+            if (threading.Event() if stop is None else stop).wait(delay):
                 raise Cancelled("stopped while waiting to retry") from error

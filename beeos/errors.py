@@ -89,3 +89,7 @@ class OperationError(BeeOSError):
 
     def __init__(self, code: str, message: str = "") -> None:
         super().__init__(message or code, code=code)
+
+
+def is_transient(error: Exception) -> bool:
+    return isinstance(error, BeeOSError) and error.transient

@@ -13,6 +13,18 @@ _cleanups: list[Callable[[], object]] = []
 _masks: list[tuple[int, Any]] = []  # each thread that is forking, with the signals it had blocked
 
 
+class Birthplace:
+    """The process that made something. A forked child has a copy of it, but not its threads."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a child of that process."""
+        return self._pid != os.getpid()
+
+
 @contextlib.contextmanager
 def undone_in_children(cleanup: Callable[[], object]) -> Iterator[None]:
     """Call `cleanup` once in each process: here on leaving, and in a child right after its fork."""

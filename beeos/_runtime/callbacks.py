@@ -6,10 +6,10 @@ import functools
 import inspect
 from typing import TypeVar
 
-from .errors import ConfigError
+from ..errors import ConfigError
 
 _F = TypeVar("_F")
-_ADVICE = "is a blocking function, and cannot be async; call asyncio.run() inside it"
+_ADVICE = "is a blocking function, and cannot be async; only the handlers of a Harness can"
 
 
 def blocking(function: _F, what: str = "a callback") -> _F:
@@ -17,7 +17,9 @@ def blocking(function: _F, what: str = "a callback") -> _F:
     inner: object = function
     while isinstance(inner, functools.partial):
         inner = inner.func
-    for each in (inner, type(inner).__call__) if inner is not None else ():
+    if inner is None:
+        return function
+    for each in (inner, type(inner).__call__):  # a function, or an object that can be called
         if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
             raise ConfigError(f"{what} {_ADVICE}")
     return function

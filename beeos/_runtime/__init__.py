@@ -1,0 +1,1 @@
+"""What any threaded library needs: threads, scheduling, signals and forks. It knows no Cloud."""
