@@ -41,7 +41,7 @@ def call_everything(cloud, transport, leases):
     (item,) = clients.delivery.read(count=1, block=0)
     for part in (_claims, _chat, _boundary, _operation_files, _gateway, _deliveries):
         part(cloud, clients, prompt, item)
-    leases._core.doubt()
+    leases._core.heartbeat_soon()
     cloud.wait_until(lambda: any(each.status for each in cloud.requests("runtimeHeartbeat")))
 
 

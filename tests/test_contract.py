@@ -6,9 +6,9 @@ import queue
 
 import pytest
 
-from beeos import Harness, OperationError, chat, gateway
+from beeos import Harness, OperationError, backoff, chat, gateway
 from beeos.errors import ApiError, ConfigError, ProtocolError, ReplyClosed
-from support import PATIENCE, QUICK, golden, until
+from support import CAT, PATIENCE, QUICK, golden, posix_only, runner, until
 
 SYNC, TOKEN, LIST = "agentSync", "runtimeRealtimeTokenCreate", "runtimeConversationMessagesList"
 
@@ -68,7 +68,7 @@ def test_stop_works_with_default_settings(cloud):
 
 
 def test_an_explicit_off_wins(cloud, spawn):
-    spawn("run", "--exec", "cat", "--no-realtime")
+    spawn("run", "--exec", CAT, "--no-realtime")
     assert cloud.prompt("hi").wait() and not cloud.requests(TOKEN)
 
 
@@ -188,3 +188,33 @@ def test_a_row_with_no_state_is_finished_and_its_content_may_be_null(cloud, clie
     cloud.inject("runtimeConversationMessageGet", status=200, body=row)
     with pytest.raises(ReplyClosed):
         client.reply(cloud.conversation_id, "m").write("more")
+
+
+def test_agents_and_models_are_copied_when_they_are_handed_over(cloud):
+    agent, model = {"name": "Clerk", "skills": []}, {"id": "small", "tags": []}
+    harness = Harness(**cloud.settings, agents=[agent])
+    harness.offer_models([model])
+    agent["skills"].append(object())
+    model["tags"].append(object())
+    cloud.serve(harness)
+    assert cloud.wait_until(lambda: cloud.agents)[0]["skills"] == []
+    assert cloud.call("models/list").wait().result["models"][0]["tags"] == []
+
+
+@posix_only("relay")
+def test_a_sync_is_tried_until_it_passes_and_is_missing_until_then(cloud, monkeypatch, caplog):
+    monkeypatch.setattr(backoff, "RECONNECT", QUICK)
+    harness = Harness(**cloud.settings, agent_name="Clerk", relay=True)
+    for method in ("cron/run", "skills/list", "session/set_model"):
+        harness.on(method)(print)
+    database = harness.needs("database")
+    refusal = cloud.inject(SYNC, status=403, times=10_000)
+    cloud.serve(harness)
+    until(lambda: refusal.hits > 20)
+    assert "missing: agents, database" in runner("status", "--state-dir", cloud.state_dir).stdout
+    refusal.clear()
+    database.set()
+    until(lambda: not any(harness.stats()["missing"].values()))
+    flags = {name for name, able in cloud.agents[0]["capabilities"].items() if able}
+    assert flags == {"cron", "skillsList", "modelsSet"}
+    assert caplog.text.count("not declared yet") == 1

@@ -180,4 +180,4 @@ def test_the_centrifugo_decoder_takes_any_input():
         kinds.update(map(type, events(protocol, damaged(rng.choice(shapes)))))
         kinds.update(map(type, protocol.read(random_bytes(rng, 5))))
         assert json.loads(protocol.connect("t"))["id"] == 1
-    assert len(kinds) == 4
+    assert len(kinds) == 5

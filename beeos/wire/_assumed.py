@@ -1,7 +1,7 @@
 """Operation and chat shapes that the published reference does not state.
 
 They come from the vendor's tests or older APIs, or are our own reading. docs/assumptions.md
-lists each. With `_assumed_grants`, this is where a correction from the hosted Cloud goes.
+lists each. A correction from the hosted Cloud goes here, or in the other `_assumed_*` modules.
 """
 
 from __future__ import annotations
@@ -13,14 +13,17 @@ from typing import Any, Iterable, NamedTuple
 from typing_extensions import get_args
 
 from ..errors import ApiError, BeeOSError, ConfigError, OperationError, ProtocolError
-from ._json import as_object, check_depth, first, listed, present, utf8
+from ._clip import clip_text
+from ._json import as_object, check_depth, copied, first, listed, present, utf8
 from ._methods import CANCEL, CLEAR, PROMPT
 from ._time import format_time, parse_time
-from ._types import JsonObject, Message, MessagePatch, Part, Run
+from ._types import JsonObject, Message, MessagePatch, Part, Run, required_keys
 
 STARTED = "runtime_operation_started"
 PROGRESS = "runtime_operation_progress"
 RESPONSE = "runtime_rpc_response"
+
+_MAX_PHASE, _MAX_ERROR = 4 << 10, 64 << 10  # bytes of a progress report's phase, and of a message
 
 NO_SUCH_ROUTE = (400, 404, 405, 501)  # what stands in front of Cloud says of a route it lacks
 RUN_FORBIDDEN = (403, 409)  # to runs/start: the prompt must not run
@@ -36,6 +39,7 @@ ERROR_CODES = (
 )  # fmt: skip
 
 _CONVERSATION_NAMES = ("runtimeConversationUid", "runtimeSessionKey")
+# The TypedDict of each kind of part, by the literal value of its "type".
 _PART_FIELDS = {kind.__annotations__["type"].__args__[0]: kind for kind in get_args(Part)}
 
 
@@ -148,6 +152,17 @@ def conversation_names(found: Invocation) -> list[str]:
     return [name for name in map(_id, names) if name]
 
 
+def agent_id(found: Invocation) -> Any:
+    """The agent that is addressed, from the params or else from the command's context."""
+    context = _context(found)
+    places = (
+        found.params,
+        context,
+        *map(as_object, (context.get("agent"), context.get("conversation"))),
+    )
+    return next(filter(None, (place.get("platformAgentId") for place in places)), None)
+
+
 def _context(found: Invocation) -> JsonObject:
     return as_object(as_object(found.record.get("command")).get("context"))
 
@@ -168,18 +183,26 @@ def prompt_model(params: JsonObject) -> str | None:
 
 
 def model_list(models: Iterable[Any]) -> JsonObject:
-    given = [{"id": model} if isinstance(model, str) else dict(model) for model in listed(models)]
+    given = [
+        {"id": model} if isinstance(model, str) else copied(dict(model)) for model in listed(models)
+    ]
     if not all(model.get("id") and isinstance(model["id"], str) for model in given):
         raise ConfigError('a model is an id, or a dict with one, such as {"id": "small"}')
-    usual = ({"name": each["id"], "provider": each["id"].rpartition("/")[0]} for each in given)
-    return {"models": [{"id": "", **fields, **model} for fields, model in zip(usual, given)]}
+    return {"models": [{**_model_defaults(model["id"]), **model} for model in given]}
 
 
-def model_chosen(params: JsonObject, offer: JsonObject) -> JsonObject:
-    model = prompt_model(params)
-    if model not in (None, *(each["id"] for each in offer["models"])):
-        raise OperationError("INVALID_INVOCATION", "that model is not on offer")
-    return {"modelOverrideId": model}
+def _model_defaults(model_id: str) -> JsonObject:
+    """An id such as "acme/small" names its provider."""
+    return {"id": model_id, "name": model_id, "provider": model_id.rpartition("/")[0]}
+
+
+def model_chosen(params: JsonObject) -> JsonObject:
+    return {"modelOverrideId": prompt_model(params)}
+
+
+def model_asked_for(found: Invocation) -> str | None:
+    """None for the default model, and for a method that chooses none."""
+    return prompt_model(found.params) if found.method in (PROMPT, "session/set_model") else None
 
 
 def cancel_target(params: JsonObject) -> Any:
@@ -187,6 +210,9 @@ def cancel_target(params: JsonObject) -> Any:
 
 
 def chat_cancel_target(row: Message) -> str | None:
+    """The message that a Stop names. None for any other row."""
+    if row.get("type") != "chat_cancel":
+        return None
     target = row.get("reply_to") or as_object(row.get("content")).get("target_message_id")
     return target if isinstance(target, str) else None
 
@@ -234,10 +260,12 @@ def started(now: float) -> JsonObject:
 
 
 def progress(phase: str, current: float | None, total: float | None) -> JsonObject:
-    """A count that Cloud would refuse is left out, and costs only itself."""
-    counts = {"current": current, "total": total}
-    fit = {k: v for k, v in counts.items() if type(v) in (int, float) and 0 <= (v or 0) < math.inf}
-    return {"phase": str(phase) or "working", **fit}
+    """A count that Cloud would refuse is left out, so that the rest still arrives."""
+    report: JsonObject = {"phase": clip_text(str(phase), _MAX_PHASE) or "working"}
+    for name, count in (("current", current), ("total", total)):
+        if count is not None and type(count) in (int, float) and 0 <= count < math.inf:
+            report[name] = count
+    return report
 
 
 def result_of(method: str, result: Any, took_effect: bool) -> Any:
@@ -254,17 +282,17 @@ def success(result: Any) -> JsonObject:
 
 def failure(operation_id: str, code: str, message: str) -> JsonObject:
     if code.upper() not in ERROR_CODES:
-        code, message = (
-            "RUNTIME_EXECUTION_FAILED",
-            code if message == code else f"{code}: {message}",
-        )
+        # Cloud takes only its own codes, so a user's code moves into the message.
+        if message != code:
+            message = f"{code}: {message}"
+        code = "RUNTIME_EXECUTION_FAILED"
     code = code.upper()
     outcome = {
         "OPERATION_CANCELLED": "cancelled",
         "COMMAND_EXPIRED": "expired",
         "OUTCOME_UNKNOWN": "outcome_unknown",
     }.get(code, "failed")
-    error = {"code": code, "message": message, "operationId": operation_id}
+    error = {"code": code, "message": clip_text(message, _MAX_ERROR), "operationId": operation_id}
     return {"outcome": outcome, "error": {**error, "effectState": outcome, "retryMode": "none"}}
 
 
@@ -293,38 +321,22 @@ def ending_of(row: Message) -> Ending | None:
     return None if state == "streaming" else Ending(state, row.get("stop_reason") or "end_turn")
 
 
-def is_page(body: str) -> bool:
-    return body.lstrip("\ufeff \t\r\n").startswith("<")
-
-
-def is_clouds_answer(status: int, body: bytes) -> bool:
-    """Cloud accepts a call with a JSON object, or with 204."""
-    text = body.strip(b"\xef\xbb\xbf \t\r\n")
-    return status == 204 or (text.startswith(b"{") and text.endswith(b"}"))
-
-
-def is_clouds_refusal(error: ApiError) -> bool:
-    """Cloud's has a code, or is plain text with a status that no proxy makes up.
-
-    A 413 is believed whoever sends it, since sending less helps either way.
-    """
-    plain = error.status in (409, 410, 422) and not is_page(error.body)
-    return error.code is not None or plain or error.status == 413
-
-
 def patch_refusal(error: ApiError) -> str | None:
     """What a refused patch means, or None for a refusal that has no remedy."""
     said = (error.code or error.body).lower()
     if error.status == 409:
-        kinds = {"append_offset_mismatch": "mismatch", "history_clear_in_progress": "clearing"}
-        named = (kind for code, kind in kinds.items() if code in said)
-        return next(named, "ended" if said.strip() == "conflict" else None)
+        if "append_offset_mismatch" in said:
+            return "mismatch"
+        if "history_clear_in_progress" in said:
+            return "clearing"
+        return "ended" if said.strip() == "conflict" else None
     if error.status == 410:
         return "closed" if "conversation_closed" in said else "ended"
     return "too large" if error.status == 413 else None
 
 
 def has_taken_effect(patch: MessagePatch, row: Message) -> bool:
+    """Whether the stored row shows a patch whose answer was lost."""
     if "state" in patch:
         return ending_of(row) is not None
     held = utf8(str(row.get("body", "")))[patch.get("body_from", 0) :]
@@ -345,6 +357,6 @@ def check_part(part: Any) -> None:
     kind = as_object(part).get("type")
     if not isinstance(kind, str) or kind not in _PART_FIELDS:
         raise ConfigError(f"a part is a dict whose type is one of: {', '.join(_PART_FIELDS)}")
-    missing = _PART_FIELDS[kind].__required_keys__ - part.keys()
+    missing = required_keys(_PART_FIELDS[kind]) - part.keys()
     if missing:
         raise ConfigError(f"a {kind} part needs {', '.join(sorted(missing))}")

@@ -97,11 +97,16 @@ def _compare(claims: JsonObject, expected: Mapping[str, Any], *, required: bool)
     for name, value in expected.items():
         claim = claims.get(name)
         if claim is None:
-            lapses += [f"it has no {name}"] if required else []
+            if required:
+                lapses.append(f"it has no {name}")
         elif value is None:
             lapses.append(f"the operation has no {name} to compare")
-        elif claim != value and not (
-            int in (type(claim), type(value)) and str(claim) == str(value)
-        ):
+        elif not _is_same(claim, value):
             raise GrantError(f"its {name} differs from the operation's")
     return lapses
+
+
+def _is_same(claim: object, value: object) -> bool:
+    """A counter may come as a number on one side and as its digits on the other."""
+    has_integer = int in (type(claim), type(value))
+    return claim == value or (has_integer and str(claim) == str(value))

@@ -6,12 +6,15 @@ from typing import Any, Iterator, NamedTuple, Union
 
 from ..errors import BeeOSError
 from . import _answers
-from ._json import as_object, decode, encode
+from ._clip import decode_clipped
+from ._json import WRAPPED_DEPTH, as_object, encode
 from ._types import Message
 
 PONG = "{}"
 STATE_INVALIDATED = 3014
-_TOKEN_EXPIRED = 109
+UNDELIVERABLE = (1009, 3008, 3010)  # close codes: too big, too slow, and insufficient state
+_TOKEN_EXPIRED, _UNRECOVERABLE_POSITION = 109, 112
+_MAX_CHANNELS = 128  # whose positions are kept
 
 
 class Connected(NamedTuple):
@@ -34,7 +37,15 @@ class Published(NamedTuple):
     message: Message
 
 
-Event = Union[Connected, Closed, Ping, Published]
+class Unreadable(NamedTuple):
+    """Something came that may have been a message."""
+
+
+class Unsubscribed(NamedTuple):
+    channel: str
+
+
+Event = Union[Connected, Closed, Ping, Published, Unreadable, Unsubscribed]
 
 
 class Protocol:
@@ -42,6 +53,7 @@ class Protocol:
 
     def __init__(self) -> None:
         self.positions: dict[str, dict[str, Any]] = {}  # of the recoverable channels
+        self.channels: set[str] = set()  # that the last connect subscribed to
         self._pong = self._connected_before = False
 
     def connect(self, token: str) -> str:
@@ -51,33 +63,42 @@ class Protocol:
         return encode({"id": 1, "connect": command}).decode()
 
     def read(self, frame: str | bytes) -> Iterator[Event]:
-        """An object that cannot be read costs only itself."""
+        """A frame holds one JSON object a line."""
         for line in frame.split("\n") if isinstance(frame, str) else frame.split(b"\n"):
-            try:
-                reply = decode(line)
-            except BeeOSError:
+            if not line.strip():
                 continue
-            if reply == {}:
+            try:
+                reply = decode_clipped(line, WRAPPED_DEPTH)
+            except BeeOSError:
+                reply = None
+            if not isinstance(reply, dict):
+                yield Unreadable()
+            elif not reply:
                 yield Ping(self._pong)
-            elif "push" in as_object(reply):
+            elif "push" in reply:
                 yield from self._push(as_object(reply["push"]))
-            elif as_object(reply).get("id") == 1:
+            elif reply.get("id") == 1:
                 yield from self._reply(reply)
 
     def _reply(self, reply: dict[str, Any]) -> Iterator[Event]:
         if "error" in reply:
             error = as_object(reply["error"])
-            passing = error.get("temporary") or error.get("code") == _TOKEN_EXPIRED
-            yield Closed(f"error {error.get('code')}: {error.get('message')}", None, not passing)
+            if error.get("code") == _UNRECOVERABLE_POSITION:
+                self.positions.clear()
+            temporary = error.get("temporary") or error.get("code") == _TOKEN_EXPIRED
+            reason = f"error {error.get('code')}: {error.get('message')}"
+            yield Closed(reason, None, final=not temporary)
             return
         result = as_object(reply.get("connect"))
         subs = {name: as_object(sub) for name, sub in as_object(result.get("subs")).items()}
-        whole = bool(subs) and all(sub.get("recovered") for sub in subs.values())
-        gap, self._connected_before = self._connected_before and not whole, True
-        self._pong, self.positions = bool(result.get("pong")), {}
+        recovered = bool(subs) and all(sub.get("recovered") for sub in subs.values())
+        gap = self._connected_before and not recovered
+        self._connected_before = True
+        self._pong = bool(result.get("pong"))
+        self.positions, self.channels = {}, set(subs)
         for channel, sub in subs.items():
             self._subscribe(channel, sub)
-        ttl = _number(result.get("ttl")) or 0 if result.get("expires") else None
+        ttl = (_number(result.get("ttl")) or 0) if result.get("expires") else None
         yield Connected(ttl, _number(result.get("ping")), gap)
         for channel, sub in subs.items():
             missed = sub.get("publications")
@@ -91,13 +112,13 @@ class Protocol:
         elif "subscribe" in push:
             self._subscribe(channel, as_object(push["subscribe"]))
         elif "unsubscribe" in push:
-            self.positions.pop(channel, None)
+            yield Unsubscribed(channel)
         elif "disconnect" in push:
             fields = as_object(push["disconnect"])
             yield Closed(str(fields.get("reason")), int(_number(fields.get("code")) or 0))
 
     def _subscribe(self, channel: str, sub: dict[str, Any]) -> None:
-        if sub.get("recoverable") and len(self.positions) < 128:
+        if sub.get("recoverable") and len(self.positions) < _MAX_CHANNELS:
             offset = _number(sub.get("offset")) or 0
             self.positions[channel] = {"epoch": str(sub.get("epoch", "")), "offset": offset}
 
@@ -113,7 +134,7 @@ class Protocol:
         try:
             yield Published(_answers.message(row))
         except BeeOSError:
-            return
+            yield Unreadable()
 
 
 def _number(value: object) -> float | None:

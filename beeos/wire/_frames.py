@@ -11,11 +11,17 @@ from ._lease import Lease
 from ._signing import b64
 
 CANVAS_PATH = "/ws/agent"
+_TOO_BIG = 1009  # the close code for a message that is too large
 
 
 def is_final_close(code: int | None) -> bool:
-    """Whether dialling again is pointless. Centrifugo's ranges; assumed for the other two."""
-    return code is not None and (code == 1009 or (3000 <= code < 5000 and code % 1000 >= 500))
+    """Whether the server means that we should not come back, or at least not soon.
+
+    These are Centrifugo's codes. We assume that the terminal and the canvas use them too.
+    """
+    if code is None:
+        return False
+    return code == _TOO_BIG or 3500 <= code < 4000 or 4500 <= code < 5000
 
 
 def terminal_url(bridge_url: str) -> str:
@@ -59,7 +65,9 @@ def canvas_url(relay_url: str, agent_id: str | None, token: str | None) -> str:
     scheme, _, rest = relay_url.strip().rstrip("/").rpartition("://")
     url = f"{'ws' if scheme.lower() in ('http', 'ws') else 'wss'}://{rest}"
     query = urlencode(present(agentId=agent_id, token=token))
-    return url + ("" if url.endswith(CANVAS_PATH) else CANVAS_PATH) + (query and f"?{query}")
+    if not url.endswith(CANVAS_PATH):
+        url += CANVAS_PATH
+    return f"{url}?{query}" if query else url
 
 
 def canvas_control(kind: str, canvas_id: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Iterable, TypeVar
 from ..errors import ConfigError, LimitError, ProtocolError
 
 MAX_DEPTH = 200
+WRAPPED_DEPTH = MAX_DEPTH + 10  # of a record or a frame that holds JSON of the greatest depth
 
 _T = TypeVar("_T")
 _compact = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -25,7 +26,7 @@ def utf8(text: str) -> bytes:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
-def encode(value: object) -> bytes:
+def encode(value: object, depth: int = MAX_DEPTH) -> bytes:
     try:
         try:
             text = _compact(value)
@@ -35,8 +36,8 @@ def encode(value: object) -> bytes:
         raise LimitError(_TOO_DEEP) from None
     except (TypeError, ValueError) as error:
         raise ConfigError(f"not JSON: {error}") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        check_depth(value)
+    if text.count("[") + text.count("{") > depth:
+        check_depth(value, depth)
     return utf8(text)
 
 
@@ -60,9 +61,14 @@ def decode_batch(data: bytes | str, *, exact: bool = False) -> Any:
         raise ProtocolError("the answer is not JSON") from None
 
 
-def check_depth(value: object) -> None:
+def copied(value: object) -> Any:
+    """A copy of a user's JSON that later changes cannot reach. Raises if it is not JSON."""
+    return decode(encode(value))
+
+
+def check_depth(value: object, depth: int = MAX_DEPTH) -> None:
     level: list[Any] = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(depth + 1):
         level = [item for item in level if isinstance(item, (dict, list, tuple))]
         if not level:
             return
@@ -107,9 +113,11 @@ def present(**fields: Any) -> dict[str, Any]:
 
 
 def _with_decimals(value: object) -> str:
+    """The slow way to encode, for a value with Decimals, which `json` refuses."""
     if isinstance(value, Decimal) and value.is_finite():
         return str(value)
     if isinstance(value, dict):
+        # Encoding {key: 0} and cutting "{" and "0}" spells any kind of key as `json` does.
         members = [_compact({k: 0})[1:-2] + _with_decimals(v) for k, v in value.items()]
         return "{" + ",".join(members) + "}"
     if isinstance(value, (list, tuple)):
@@ -118,12 +126,13 @@ def _with_decimals(value: object) -> str:
 
 
 def _long_int(text: str) -> int | Decimal:
+    """`int` may refuse more than 640 digits, since it takes quadratic time over them."""
     return int(text) if len(text) < 640 else Decimal(text)
 
 
 def _pruned(text: str) -> str:
     """Put null for what lies well past the depth limit. What is left still exceeds it."""
-    kept, start, depth, cut = [], 0, 0, MAX_DEPTH + 16
+    kept, start, depth, cut = [], 0, 0, WRAPPED_DEPTH + 6
     for token in _STRING_OR_BRACKET.finditer(text):
         if token[0] in "[{":
             depth += 1

@@ -99,5 +99,7 @@ def _from_b64url(text: Any) -> bytes:
 
 
 def _der(tag: int, content: bytes) -> bytes:
+    """One ASN.1 value. A length of 128 or more is preceded by the count of its own bytes."""
     length = len(content).to_bytes((len(content).bit_length() + 7) // 8, "big")
-    return bytes([tag] if len(content) < 128 else [tag, 0x80 | len(length)]) + length + content
+    head = [tag] if len(content) < 128 else [tag, 0x80 | len(length)]
+    return bytes(head) + length + content

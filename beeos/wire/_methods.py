@@ -12,6 +12,7 @@ from ._json import listed
 from ._types import Capability, Method
 
 PROMPT, CANCEL, CLEAR = "session/prompt", "session/cancel", "session/clear"
+REQUEST = "agent_request"  # no runtime method, but what another agent's request is counted as
 METHODS: tuple[str, ...] = get_args(Method)
 _CAPABILITIES: tuple[str, ...] = get_args(Capability)
 _FAMILIES = {"agent": "agents.lifecycle", "session": "conversation.control"}

@@ -25,7 +25,10 @@ class Frame(NamedTuple):
 
 
 def read(message: bytes) -> Frame | None:
-    """None for raw input. What only tries to be a frame is malformed, and so is never typed."""
+    """Read a message as a frame, or give None if it is raw keystrokes.
+
+    A broken frame is given as "malformed", so that it is never typed into the shell.
+    """
     if not message.lstrip().startswith(b"{"):
         return None
     try:

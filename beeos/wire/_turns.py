@@ -17,8 +17,18 @@ def role(row: Message) -> Literal["user", "assistant"] | None:
     """None for a row that is no turn."""
     if row.get("type") in REQUESTS:
         return "user"
-    finished = row.get("state") not in ("streaming", "failed")
-    return "assistant" if row.get("type") == "agent_reply" and finished else None
+    if row.get("type") != "agent_reply" or row.get("state") in ("streaming", "failed"):
+        return None
+    return "assistant" if as_object(row.get("content")).get("error") in (None, "") else None
+
+
+def is_turn(row: Message) -> bool:
+    """Whether it has a role and holds anything. A reply that is stopped early may hold nothing."""
+    if not role(row):
+        return False
+    if text(row).strip() or files(row):
+        return True
+    return any(part.get("type", "text") != "text" for part in parts(row))
 
 
 def parts(row: Message) -> list[JsonObject]:
@@ -60,6 +70,20 @@ def file_type(file: JsonObject) -> str:
 
 def conversation_of(row: Message) -> str:
     return _first_text(row.get("conversation_id"), as_object(row.get("content")).get("channel_id"))
+
+
+def agent_id(row: Message) -> str:
+    """The agent that a request is addressed to."""
+    return _first_text(_metadata(row).get("target_agent_id"))
+
+
+def may_be_a_prompt(row: Message) -> bool:
+    """Whether a request's row looks the same as that of a user's prompt."""
+    return row.get("type") == "chat_message" and not _metadata(row).get("protocol")
+
+
+def _metadata(row: Message) -> JsonObject:
+    return as_object(as_object(row.get("content")).get("metadata"))
 
 
 def _first_text(*values: Any) -> str:

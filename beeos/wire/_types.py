@@ -1,9 +1,28 @@
 """Wire data as TypedDicts, in wire spelling. Cloud may add keys to any of them."""
 
 # No `from __future__ import annotations`: it would make NotRequired keys count as required.
-from typing import Any, Dict, List, Optional, Union
+from typing import TYPE_CHECKING, Any, Dict, Generic, List, Optional, Set, TypeVar, Union
 
-from typing_extensions import Literal, NotRequired, TypedDict
+import typing_extensions
+from typing_extensions import Literal, TypedDict
+
+if TYPE_CHECKING or hasattr(typing_extensions, "NotRequired"):
+    from typing_extensions import NotRequired
+else:  # as in Ubuntu 22.04's release
+    _T = TypeVar("_T")
+
+    class NotRequired(Generic[_T]):
+        pass
+
+
+__all__ = [
+    "AppendReceipt", "BoundaryAction", "BridgeConfig", "CanvasToken", "Capability", "Claim",
+    "ConnectionState", "Conversation", "CustomPart", "Delivery", "Fence", "FilePart", "FileRef",
+    "HistoryPage", "JsonObject", "KeyFingerprints", "KeySetProvenance", "Message", "MessagePatch",
+    "Method", "OperationHistory", "Part", "Presign", "RealtimeToken", "Renewal", "ResolvedFile",
+    "RpcResult", "Run", "SourcePart", "StopReason", "Target", "TextPart", "ThinkingPart",
+    "ToolResultPart", "ToolUsePart", "UploadedFile", "VerifiedToken",
+]  # fmt: skip
 
 JsonObject = Dict[str, Any]
 
@@ -20,6 +39,7 @@ Capability = Literal[
     "transport", "agents.lifecycle", "skills", "models", "cron", "mcp", "conversation.control",
     "terminal", "canvas", "subagents",
 ]  # fmt: skip
+CancelReason = Literal["user", "deadline", "lease", "shutdown"]
 ConnectionState = Literal[
     "unknown", "connecting", "connected", "reconnecting", "disconnected", "failed"
 ]
@@ -286,3 +306,9 @@ class KeySetProvenance(TypedDict):
     audience: Optional[str]
     purpose: Optional[str]
     maxClaimTtlSeconds: Optional[float]
+
+
+def required_keys(shape: type) -> Set[str]:
+    """As `__required_keys__`, which counts every key where the library lacks NotRequired."""
+    hints = shape.__annotations__
+    return {key for key in hints if getattr(hints[key], "__origin__", None) is not NotRequired}
