@@ -14,7 +14,7 @@ from beeos._net import response
 from beeos._net.libraries import Endpoint
 from beeos.errors import ApiError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from beeos.wire._signing import signed_headers
-from support import KEY, PATIENCE, TEXT, FixedLease
+from support import KEY, PATIENCE, TEXT, FixedLease, posix_only
 
 LIST, PUBLISH = "agentFilesList", "agentEventPublish"
 FILES = "/api/v1/agent/files"
@@ -180,6 +180,7 @@ def test_connections_are_reused(cloud, client):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@posix_only("fork")
 def test_a_fork_gets_new_connections_and_no_lease(cloud, leases, client):
     served_by = []  # the server has one thread for each connection
     cloud.inject(LIST, when=lambda request: served_by.append(threading.current_thread()))

@@ -1,12 +1,15 @@
 import asyncio
+import json
 import queue
 import sys
+import time
 
 import pytest
 
 from beeos import chat, realtime
 from beeos._net import socket_loop
-from support import PATIENCE, QUICK, TEXT, until
+from beeos_localcloud._sockets import send_to_all
+from support import PATIENCE, QUICK, TEXT, until, with_library
 
 TOKEN = "runtimeRealtimeTokenCreate"
 
@@ -88,6 +91,72 @@ def test_the_token_is_replaced_before_it_expires(cloud, connect, heard):
     assert ids(heard, 1) == ["still here"] and len(cloud.requests(TOKEN)) == 2
 
 
+@pytest.mark.cloud(realtime_history=False, realtime_token_ttl=1)
+def test_renewals_lose_and_repeat_nothing(cloud, connect, heard):
+    loop, changes, sent = connect()._core, [], []
+    until(lambda: loop.heard_since)
+    loop.hearing_watchers.append(lambda: changes.append(loop.heard_since))
+    while cloud._realtime.accepted < 4 and len(sent) < 10_000:
+        sent.append(str(len(sent)))
+        cloud.publish({"id": sent[-1]})
+        time.sleep(0.001)
+    assert ids(heard, len(sent)) == sent and cloud._realtime.accepted == 4
+    assert loop.heard_since and set(changes) <= {loop.heard_since}
+
+
+@pytest.mark.cloud(realtime_history=False, realtime_token_ttl=1)
+def test_the_old_connection_serves_while_a_renewal_fails(cloud, connect, heard):
+    connect()
+    outage = cloud.inject(TOKEN, status=503, times=10**6)
+    until(lambda: outage.hits > 1)
+    cloud.publish({"id": "a"})
+    assert ids(heard, 1) == ["a"]
+    outage.clear()
+    cloud.wait_until(lambda: cloud._realtime.accepted > 2)
+    assert heard.empty()
+
+
+@pytest.mark.cloud(realtime_history=False, realtime_token_ttl=1)
+def test_a_handover_that_is_cut_short_is_a_gap(cloud, connect, heard):
+    loop = connect()._core
+    since, (old,) = until(lambda: loop.heard_since), cloud._realtime.connections
+    cloud.wait_until(lambda: cloud._realtime.accepted == 2)
+    old.close(3008, "slow")
+    assert ids(heard, 1) == ["gap"] and until(lambda: loop.heard_since) > since
+
+
+def test_an_oversized_replay_is_a_gap(cloud, connect, heard, monkeypatch):
+    monkeypatch.setattr(socket_loop, "MAX_MESSAGE", 2_000)
+    connect()
+    publish_while_down(cloud, [name * 900 for name in "abc"])
+    assert ids(heard, 1) == ["gap"]
+    cloud.publish({"id": "after"})
+    assert ids(heard, 1) == ["after"]
+
+
+@pytest.mark.parametrize("frame", ['{"push":', "[]", '{"push":{"pub":{"data":{}}}}'])
+def test_an_unreadable_frame_is_a_gap(cloud, connect, heard, frame):
+    loop = connect()._core
+    since = until(lambda: loop.heard_since)
+    send_to_all(cloud._realtime.connections, frame)
+    assert ids(heard, 1) == ["gap"] and until(lambda: loop.heard_since) > since
+
+
+@pytest.mark.cloud(realtime_history=False)
+def test_an_unsubscribe_is_cured_by_dialling(cloud, connect, heard):
+    connect()
+    push = {"channel": cloud._realtime._channel, "unsubscribe": {"code": 2000}}
+    send_to_all(cloud._realtime.connections, json.dumps({"push": push}))
+    assert ids(heard, 1) == ["gap"] and cloud._realtime.accepted == 2
+
+
+def test_a_connect_without_our_channel_does_not_count(cloud, connect):
+    accept, answers = cloud._realtime._accept, [{"subs": {}}, {"subs": {"other": {}}}]
+    cloud._realtime._accept = lambda asked: {**accept(asked), **(answers.pop() if answers else {})}
+    connect()
+    assert cloud._realtime.accepted == 3
+
+
 @pytest.mark.cloud(lease_ttl=2)
 @pytest.mark.parametrize("where", ["reply_to", "content"])
 def test_in_the_harness(cloud, heard, gate, where):
@@ -110,6 +179,7 @@ def test_in_the_harness(cloud, heard, gate, where):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="centrifuge-python needs Python 3.10")
+@with_library("centrifuge")
 def test_the_official_client_hears_what_ours_does(cloud, connect, heard, leases):
     import centrifuge
 

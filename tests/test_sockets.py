@@ -5,16 +5,16 @@ import os
 import queue
 import socket
 import threading
+from collections import Counter
 
 import pytest
 
-from beeos import canvas, realtime, terminal
-from beeos._net import mailbox, socket_loop
+from beeos import backoff, canvas, realtime, terminal
+from beeos._net import outbox, socket_loop
 from beeos._net.connection import Connection, dial
-from beeos._threads import Stop
+from beeos._runtime.threads import WatchedEvent
 from beeos.errors import ApiError, BeeOSError, Cancelled, LimitError, NetworkError
-from beeos_localcloud._sockets import send_to_all
-from support import PATIENCE, QUICK, until
+from support import PATIENCE, QUICK, posix_only, until
 
 KINDS = {"realtime": realtime.Client, "terminal": terminal.Client, "canvas": canvas.Client}
 
@@ -41,22 +41,31 @@ def states(client):
 def resources():
     gc.collect()
     names = [thread.name for thread in threading.enumerate() if thread.name.startswith("beeos")]
-    return len(os.listdir("/dev/fd")), sorted(names)
+    return len(os.listdir("/dev/fd")), Counter(names)
 
 
+@posix_only("/dev/fd")
 def test_200_drops_leave_nothing_behind(cloud, transport, client, kind):
     cloud._sockets.url  # noqa: B018 - starts the server, so that its descriptors are counted
     transport.close()
     until(lambda: not cloud._servers[0]._connections)
-    before, next_states = resources(), states(client)
+    until(lambda: "beeos-upkeep-1" in resources()[1])  # the lease starts it a moment late
+    descriptors_before, threads_before = resources()
+    next_states = states(client)
     assert next_states(2) == ["connecting", "connected"]
     for number in range(200):
         cloud.drop_socket(kind, 3001 if number % 4 == 0 else None)
         assert next_states(2) == ["reconnecting", "connected"]
     client.stop()
-    transport.close()
-    assert next_states(1) == ["disconnected"] and getattr(cloud, f"_{kind}").accepted == 201
-    until(lambda: resources() == before)
+    assert next_states(1) == ["disconnected"]
+    until(lambda: getattr(cloud, f"_{kind}").accepted == 201)  # a canvas waits for no greeting
+
+    def is_nothing_left():
+        transport.close()  # each renewal of the lease leaves a connection for reuse
+        descriptors, threads = resources()
+        return descriptors <= descriptors_before and not threads - threads_before
+
+    until(is_nothing_left)
 
 
 @pytest.mark.cloud(lease_ttl=2)
@@ -68,8 +77,7 @@ def test_a_socket_follows_its_lease(cloud, client):
     assert client._core._lease.runtime_epoch == "2"
 
 
-@pytest.mark.cloud(lease_ttl=2)
-def test_a_final_close_code_is_reported_and_waits_for_the_next_lease(cloud, client, kind):
+def test_a_final_close_code_is_reported_and_dialled_again(cloud, client, kind):
     next_states = states(client)
     client.wait(PATIENCE)
     cloud.drop_socket(kind, 3503)
@@ -77,8 +85,19 @@ def test_a_final_close_code_is_reported_and_waits_for_the_next_lease(cloud, clie
     with pytest.raises(BeeOSError, match="3503"):
         client.wait()
     assert getattr(cloud, f"_{kind}").accepted == 1
+    assert next_states(1) == ["connected"] and client.error is None
+
+
+@pytest.mark.cloud(lease_ttl=2)
+def test_a_finite_policy_gives_up_until_the_next_lease(cloud, transport, leases, stack, kind):
+    client = KINDS[kind](transport, leases, reconnect=backoff.BackoffPolicy(1, 1, 1, 1))
+    stack.callback(client.stop)
+    next_states = states(client)
+    client.wait(PATIENCE)
+    cloud.drop_socket(kind)
+    assert next_states(3)[-1] == "failed"
     cloud.expire_lease()
-    assert next_states(3)[-1] == "connected"
+    assert next_states(3) == ["disconnected", "connecting", "connected"]
 
 
 def test_failed_dials_are_tried_again(cloud, client):
@@ -122,10 +141,9 @@ def test_pings_keep_an_idle_socket_alive(cloud, transport, leases, monkeypatch):
 def test_an_oversized_message_costs_the_connection_only(cloud, client, kind):
     next_states = states(client)
     client.wait(PATIENCE)
-    send_to_all(
-        cloud.wait_until(lambda: getattr(cloud, f"_{kind}").connections),
-        bytes(mailbox.MAX_MESSAGE + 1),
-    )
+    (connection,) = cloud.wait_until(lambda: getattr(cloud, f"_{kind}").connections)
+    head_of_frame = b"\x82\x7f" + (outbox.MAX_MESSAGE + 1).to_bytes(8, "big")
+    connection.socket.sendall(head_of_frame + bytes(1_000))  # it need not wait for the rest
     assert next_states(4)[2:] == ["reconnecting", "connected"]
 
 
@@ -133,7 +151,7 @@ def test_a_slow_consumer_holds_back_the_socket_and_loses_nothing(cloud, transpor
     with terminal.Client(transport, leases) as client:
         typist = threading.Thread(target=lambda: [cloud.type(bytes(1 << 20)) for _ in range(32)])
         typist.start()
-        until(lambda: client._core._inbox.full)
+        until(lambda: client._core._callbacks.full)
         sizes = []
         while sum(sizes) < 32 << 20:
             sizes.append(len(client.receive(PATIENCE)) or 1 << 30)
@@ -145,15 +163,20 @@ def test_a_slow_consumer_holds_back_the_socket_and_loses_nothing(cloud, transpor
 def raw_server(stack):
     """A server that gives one fixed answer, then stays silent."""
     server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-    asked = queue.Queue()
+    asked, is_over = queue.Queue(), threading.Event()
+    server.settimeout(PATIENCE)
 
     def serve(answer):
-        connection = stack.enter_context(server.accept()[0])
-        asked.put(connection.recv(9999))
-        connection.sendall(answer)
+        with server.accept()[0] as connection:
+            asked.put(connection.recv(9999))
+            connection.sendall(answer)
+            is_over.wait()
 
     def start(answer):
-        threading.Thread(target=serve, args=[answer]).start()
+        thread = threading.Thread(target=serve, args=[answer])
+        thread.start()
+        stack.callback(thread.join)  # or an error in it would be blamed on the next test
+        stack.callback(is_over.set)
         return f"ws://127.0.0.1:{server.getsockname()[1]}", asked
 
     return start
@@ -164,14 +187,14 @@ def test_a_redirect_is_not_followed_and_no_origin_is_sent(cloud, transport, raw_
         f"HTTP/1.1 302 Found\r\nLocation: {cloud._sockets.url}/agent\r\n\r\n".encode()
     )
     with pytest.raises(ApiError, match="302"):
-        dial(transport._core, url, {}, Stop(), 100)
+        dial(transport._core, url, {}, WatchedEvent(), 100)
     assert b"origin" not in asked.get().lower() and not cloud._sockets._open
 
 
 def test_a_stalled_handshake_has_a_deadline(transport, raw_server):
     transport._core.timeout = 0.2
     with pytest.raises(NetworkError, match="in time"):
-        dial(transport._core, raw_server(b"HTTP/1.1 101")[0], {}, Stop(), 100)
+        dial(transport._core, raw_server(b"HTTP/1.1 101")[0], {}, WatchedEvent(), 100)
 
 
 def test_stop_wakes_a_stalled_handshake(transport, leases, raw_server):
@@ -185,7 +208,7 @@ def test_the_queue_is_bounded_while_disconnected(cloud, transport, leases):
     cloud.inject("canvasTokenCreate", status=503, times=10**6)
     client = canvas.Client(transport, leases)
     with pytest.raises(LimitError, match="at most 16 MiB"):
-        client.send("c", bytes(mailbox.MAX_MESSAGE))
+        client.send("c", bytes(outbox.MAX_MESSAGE))
     for _ in range(10_000):
         client.send("c", b"x")
     with pytest.raises(LimitError, match="queue is full"):

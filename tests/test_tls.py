@@ -14,14 +14,15 @@ import threading
 
 import pytest
 import requests
+import urllib3
 
 import beeos
 from beeos import Transport, gateway, load_key
 from beeos._net.connection import dial
-from beeos._threads import Stop
+from beeos._runtime.threads import WatchedEvent
 from beeos.errors import ConfigError, NetworkError
 from beeos_localcloud._testbed import Testbed
-from support import PATIENCE, TEXT, runner
+from support import CAT, IS_POSIX, PATIENCE, TEXT, posix_only, runner, with_library
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +55,10 @@ def trusted(certificates, monkeypatch):
 
 
 @pytest.fixture
-def proxy(stack):
+def proxy(stack, certificates, request):
     """A CONNECT proxy to loopback ports. Gives a session that uses it, and the ports asked for."""
     ports = []
+    scheme, host = getattr(request, "param", "http://127.0.0.1").split("://")
 
     class Tunnel(socketserver.BaseRequestHandler):
         def handle(self):
@@ -80,13 +82,23 @@ def proxy(stack):
                             return
                         key.data.sendall(data)
 
-    server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel)
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if "[" in host else socket.AF_INET
+
+    try:
+        server = Server((host.strip("[]"), 0), Tunnel)
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    if scheme == "https":
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificates / "cloud.pem", certificates / "cloud.key")
+        server.socket = context.wrap_socket(server.socket, server_side=True)
     server.daemon_threads = True
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     stack.callback(server.server_close)
     stack.callback(server.shutdown)
     session = requests.Session()
-    session.proxies["https"] = f"http://127.0.0.1:{server.server_address[1]}"
+    session.proxies["https"] = f"{scheme}://{host}:{server.server_address[1]}"
     session.login = None
     return session, ports
 
@@ -105,11 +117,20 @@ def test_a_prompt_and_an_output_file_go_over_tls(cloud, trusted):
     assert cloud.gateway_url.startswith("https") and cloud.prompt("hi").wait().text == f"{TEXT} 6"
 
 
+@pytest.mark.parametrize(
+    "proxy", ["http://127.0.0.1", "http://[::1]", "https://127.0.0.1"], indirect=True
+)
 def test_a_sessions_proxy_carries_everything(cloud, trusted, proxy):
     session, ports = proxy
-    cloud.serve(lambda prompt: "tunnelled", session=session, terminal="cat")
-    cloud.type("over wss\n")
-    cloud.wait_until(lambda: cloud.screen.count(b"over wss") == 2)
+    if session.proxies["https"].startswith("https") and urllib3.__version__ == "1.26.5":
+        pytest.skip("this urllib3 cannot check a proxy's certificate against an IP address")
+    harness = cloud.serve(lambda prompt: "tunnelled", session=session, terminal=IS_POSIX and "sh")
+    harness.realtime.wait(PATIENCE)
+    if IS_POSIX:
+        cloud.type("echo over wss\n")
+        cloud.wait_until(lambda: cloud.screen.count(b"over wss") == 2)
+        cloud.type("seq 1 100000\n")
+        cloud.wait_until(lambda: b"99999\r\n100000" in cloud.screen)
     urls = (cloud.gateway_url, cloud.message_url, cloud._sockets.url)
     assert cloud.prompt("hi").wait().text == "tunnelled"
     assert set(ports) == {int(url.rpartition(":")[2]) for url in urls}
@@ -123,7 +144,7 @@ def test_an_unknown_ca_fails_at_once_with_its_cause(cloud):
     with pytest.raises(NetworkError, match="unable to get local issuer") as caught:
         gateway.Client(transport).files.list()
     assert not (caught.value.transient or retries)
-    done = runner("run", "--exec", "cat", env={**os.environ, **cloud.environment})
+    done = runner("run", "--exec", CAT, env={**os.environ, **cloud.environment})
     assert (
         done.returncode == 1
         and "certificate is refused" in done.stderr
@@ -140,7 +161,7 @@ def test_a_certificate_for_another_host_is_refused(cloud, trusted):
 def test_a_socket_checks_certificates_as_http_does(cloud, certificates, monkeypatch):
     def connect():
         transport = Transport(key=load_key(cloud.key_file), gateway_url=cloud.gateway_url)
-        return dial(transport._core, cloud._sockets.url + "/agent", {}, Stop(), 100)
+        return dial(transport._core, cloud._sockets.url + "/agent", {}, WatchedEvent(), 100)
 
     with pytest.raises(NetworkError, match="certificate is refused"):
         connect()
@@ -161,7 +182,7 @@ def test_a_sessions_certificate_pin_holds_for_http_and_sockets(cloud, certificat
         for reach in (
             gateway.Client(transport).files.list,
             lambda: dial(
-                transport._core, cloud._sockets.url + "/agent", {}, Stop(), 9
+                transport._core, cloud._sockets.url + "/agent", {}, WatchedEvent(), 9
             ).socket.close(),
         ):
             if right:
@@ -172,7 +193,12 @@ def test_a_sessions_certificate_pin_holds_for_http_and_sockets(cloud, certificat
 
 
 @pytest.mark.parametrize(
-    "written", ["first.last:p@ss#/:@{}", " 'HTTP://first.last:p%40ss%23%2F:@{}/' \r"]
+    "written",
+    [
+        "first.last:p@ss#/:@{}",
+        "//first.last:p@ss#/:@{}/a/path?x",
+        " 'HTTP://first.last:p%40ss%23%2F:@{}/' \r",
+    ],
 )
 def test_a_proxy_as_people_write_it_carries_http_and_sockets(cloud, trusted, proxy, written):
     session, _ = proxy
@@ -204,6 +230,7 @@ def answer(prompt):
 
 
 @pytest.mark.parametrize("host", HOSTS)
+@posix_only("terminal")
 def test_everything_works_under_gevent_and_pyopenssl(cloud, trusted, spawn, tmp_path, host):
     (tmp_path / "bot.py").write_text(HOSTS[host] + BOT)
     process = spawn("run", "bot.py:answer", "--terminal", "sh", "--relay", "--health-port", "0")
@@ -229,6 +256,7 @@ def test_everything_works_under_gevent_and_pyopenssl(cloud, trusted, spawn, tmp_
         (HOSTS["gevent"], "chat", "-m gevent.monkey"),
     ],
 )
+@with_library("gevent")
 def test_gevent_in_an_order_that_cannot_work_is_refused(
     cloud, trusted, tmp_path, first, command, advice
 ):

@@ -10,18 +10,19 @@ from typing import Any, Callable, Mapping, TypeVar
 from urllib.parse import urlencode
 
 from .. import backoff
-from .._face import Face, core_of
+from .._runtime.clock import steady
+from .._runtime.face import Face, core_of
+from .._runtime.threads import WatchedEvent, call_user_code
 from ..errors import BeeOSError, ConfigError, NetworkError
-from ..wire._assumed import is_clouds_answer, is_clouds_refusal, is_page
+from ..wire._assumed_http import is_clouds_answer, is_clouds_refusal, is_page
 from ..wire._json import encode
 from ..wire._lease import Lease
 from ..wire._redact import secrets_in
 from ..wire._routes import ROUTES, Route
 from ..wire._signing import signed_headers
-from .clock import steady
 from .http import Http, OnRetry
 from .response import Response, api_error
-from .scope import LeaseSource, Scope, check_fence
+from .scope import LeaseSource, Scope, check_handler_may_write
 from .transport import Transport
 
 log = logging.getLogger("beeos.http")
@@ -46,9 +47,13 @@ class Caller:
     def __init__(self, http: Http, scope: Scope) -> None:
         self.http, self.scope = http, scope
 
+    @property
+    def stop(self) -> WatchedEvent:
+        """Ends this caller's waits: its scope's stop, or else the transport's closing."""
+        return self.scope.stop or self.http.closing
+
     def lease(self) -> Lease:
-        check_fence(self.http, leased=True)
-        return self.scope.current()
+        return self.scope.lease_for(self.http)
 
     def persist(
         self,
@@ -60,12 +65,12 @@ class Caller:
         return backoff.retry(
             step,
             policy or self.scope.retry or self.http.retry,
-            retryable=lambda e: isinstance(e, BeeOSError) and (e.transient or e.status == 401),
-            on_retry=self._log_outage if self.scope.wary else None,
-            stop=stop or self.scope.stop or self.http.closing,
+            retryable=is_worth_repeating,
+            on_retry=self.log_outage if self.scope.detect_proxies else None,
+            stop=stop or self.stop,
         )
 
-    def _log_outage(self, attempt: int, seconds: float, error: Exception) -> None:
+    def log_outage(self, attempt: int, seconds: float, error: Exception) -> None:
         if attempt == 8 or (attempt == 1 and seconds > 5):  # once, when it is more than a hiccup
             log.warning("still trying, next in %.0f s: %s", seconds, error)
 
@@ -80,12 +85,16 @@ class Caller:
         build: Callable[[Any], Any] | None = None,
         query: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
+        fresh_headers: Callable[[], Mapping[str, str]] = dict,
         timeout: float | None = None,
         retry: backoff.BackoffPolicy | None = None,
         on_retry: OnRetry | None = None,
         stream: bool = False,
     ) -> Response:
-        """`body` is JSON or bytes. `build(lease)` makes it anew for each attempt instead."""
+        """`body` is JSON or bytes. `build(lease)` makes it anew for each attempt instead.
+
+        `fresh_headers()` gives further headers for each attempt.
+        """
         http, label = self.http, route.operation
         if route.service not in http.services:
             raise ConfigError(f"{label} needs the transport's {route.service}_url")
@@ -102,15 +111,20 @@ class Caller:
         clock = http.clock
 
         def attempt(may_sign_again: bool = True) -> Response:
-            check_fence(http, leased=False)
+            check_handler_may_write(http)
             lease = self.lease() if route.auth == "lease" else None
             data = encode(build(lease)) if build else fixed
-            sent, offset, began = dict(given), clock.offset, steady()
+            sent = {**given, **fresh_headers()}
+            offset, began = clock.offset, steady()
             if lease:
                 sent["Authorization"] = f"Bearer {lease.credential}"
             elif route.auth == "signed":
-                sign = partial(signed_headers, now=clock.now(), nonce=str(uuid.uuid4()))
-                sent.update(sign(http.key, route.method, target, data or b""))
+                now, nonce = clock.now(), str(uuid.uuid4())
+                sent.update(
+                    signed_headers(
+                        http.key, route.method, target, data or b"", now=now, nonce=nonce
+                    )
+                )
             response = http.send(
                 label,
                 route.method,
@@ -124,14 +138,17 @@ class Caller:
             )
             clock.learn(response.headers.get("Date"), steady() - began)
             if 200 <= response.status < 300:
-                if self.scope.wary and not is_clouds_answer(response.status, response.read()):
+                if self.scope.detect_proxies and not is_clouds_answer(
+                    response.status, response.read()
+                ):
                     raise ForeignAnswer(label, response.status)
                 return response
-            mistimed = route.auth == "signed" and clock.offset != offset
-            if mistimed and may_sign_again and response.status in (400, 401, 403):
-                return attempt(False)
+            # If this answer corrected our clock, the signature's time may be why it was refused.
+            clock_was_wrong = route.auth == "signed" and clock.offset != offset
+            if clock_was_wrong and may_sign_again and response.status in (400, 401, 403):
+                return attempt(may_sign_again=False)
             error = api_error(label, response, secrets_in(sent), clock.now())
-            if self.scope.wary and not (error.transient or is_clouds_refusal(error)):
+            if self.scope.detect_proxies and not (error.transient or is_clouds_refusal(error)):
                 raise ForeignAnswer(label, response.status, error.body, error.retry_after)
             raise error
 
@@ -142,13 +159,13 @@ class Caller:
             stale = error.status == 401 and route.auth == "lease"
             return stale or (error.transient and repeatable)
 
-        notify = on_retry or http.on_retry
+        notify = http.on_retry if on_retry is None else on_retry
         return backoff.retry(
             attempt,
             retry or self.scope.retry or http.retry,
             retryable=retryable,
-            on_retry=partial(notify, label) if notify else None,
-            stop=self.scope.stop or http.closing,
+            on_retry=None if notify is None else partial(call_user_code, notify, label),
+            stop=self.stop,
         )
 
 
@@ -160,7 +177,12 @@ class HttpClient(Face[Caller]):
         self._core = Caller(core_of(transport), scope)
 
 
-def may_pass(error: BeeOSError) -> bool:
+def is_worth_repeating(error: Exception) -> bool:
+    """Whether the same call may pass in a moment. A 401 may mean a credential just replaced."""
+    return isinstance(error, BeeOSError) and (error.transient or error.status == 401)
+
+
+def is_temporary(error: BeeOSError) -> bool:
     """Whether a write that failed this way could still succeed at a later delivery."""
     return error.transient or error.status == 401 or isinstance(error, NetworkError)
 

@@ -1,4 +1,4 @@
-"""Two clocks: Cloud's, for what goes on the wire, and a steady one, for leases and deadlines."""
+"""Cloud's clock, for what goes on the wire."""
 
 from __future__ import annotations
 
@@ -6,19 +6,13 @@ import functools
 import logging
 import time
 from email.utils import mktime_tz, parsedate_tz
-from typing import Callable
+
+from .._runtime.clock import steady
 
 log = logging.getLogger("beeos.clock")
 
 _TOLERANCE = 1.0  # servers may cache their Date for a second
 _WORTH_A_WARNING = 30.0
-
-# Linux's monotonic clock stops during suspend, which would make an expired lease look valid.
-steady: Callable[[], float] = (
-    functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
-    if hasattr(time, "CLOCK_BOOTTIME")
-    else time.monotonic
-)
 
 
 @functools.lru_cache(maxsize=4)

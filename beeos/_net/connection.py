@@ -14,16 +14,17 @@ from typing import Any, Iterator
 import websocket
 from websocket import ABNF
 
-from .._threads import Stop
+from .._runtime.clock import steady
+from .._runtime.threads import WatchedEvent
 from ..errors import ApiError, LimitError, NetworkError, ProtocolError
 from ..wire._routes import split_url
-from .clock import steady
 from .exchange import Exchange
 from .http import Http
 from .libraries import frame_reader, under
 
 _WOULD_BLOCK = (BlockingIOError, socket.timeout, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _MAX_HANDSHAKE = 65_536
+_KERNEL_BACKLOG = 65_536
 
 
 class _NeedMore(Exception):
@@ -45,7 +46,9 @@ class Decoder:
             while True:
                 frame = self._next_frame()
                 opcode, payload = frame.opcode, frame.data
-                if opcode < ABNF.OPCODE_CLOSE and not (frame.fin and opcode and not self._opcode):
+                is_control = opcode >= ABNF.OPCODE_CLOSE
+                is_whole = frame.fin and opcode != ABNF.OPCODE_CONT and not self._opcode
+                if not (is_control or is_whole):
                     opcode, payload = self._assemble(opcode, payload, bool(frame.fin))
                 if opcode:
                     yield opcode, payload.decode() if opcode == ABNF.OPCODE_TEXT else payload
@@ -55,6 +58,7 @@ class Decoder:
             raise ProtocolError(f"a malformed WebSocket frame ({type(error).__name__})") from None
 
     def _assemble(self, opcode: int, payload: Any, last: bool) -> tuple[int, bytes]:
+        """Add a fragment. Only a message's first has an opcode. Gives 0 until it is whole."""
         if bool(opcode) == bool(self._opcode):
             raise ProtocolError("WebSocket fragments are out of order")
         self._opcode = self._opcode or opcode
@@ -79,6 +83,10 @@ class Decoder:
 class Connection:
     def __init__(self, sock: socket.socket, limit: int) -> None:
         sock.setblocking(False)
+        # Else the kernel queues megabytes, which nothing can overtake. Not every system has this.
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_BACKLOG)
         self.socket = sock
         self.unsent = bytearray()
         self.heard_at = self.wrote_at = steady()
@@ -152,12 +160,15 @@ class _Handshaking:
         return data
 
 
-def dial(http: Http, url: str, headers: dict[str, str], stop: Stop, limit: int) -> Connection:
+def dial(
+    http: Http, url: str, headers: dict[str, str], stop: WatchedEvent, limit: int
+) -> Connection:
     scheme, _, rest = url.strip().partition("://")
     if scheme.lower() not in ("ws", "wss") or not rest.isprintable() or " " in rest:
         raise ProtocolError("a socket's URL must be wss:// or ws://, with no spaces")
     origin, target = split_url(f"{scheme.lower().replace('ws', 'http')}://{rest}")
-    endpoint, exchange = http.endpoint(origin), Exchange(min(http.timeout, 15), http.closing, stop)
+    endpoint = http.endpoint(origin)
+    exchange = Exchange(min(http.timeout, 15), http.closing, stop)
 
     def connect() -> Connection:
         with contextlib.ExitStack() as undo:

@@ -1,8 +1,11 @@
-"""One exchange on the network, with a total deadline and a socket that can be cut.
+"""One request and its answer, with a total deadline and a socket that another thread can cut.
 
-urllib3's timeouts start again with every byte, and closing a socket does not wake its reader.
-So our connections shorten the timeout before each read and show their socket to the exchange.
-That takes no thread. A name lookup is the one step that neither can end.
+urllib3's timeouts start again with every byte, and closing a socket does not wake its reader. So
+our connections shorten the timeout before each read, and tell the exchange which socket they use,
+which it shuts down at a stop. Only a name lookup can be ended by neither the deadline nor a stop.
+
+The thread that makes the request calls everything but `_cut`, which runs on whichever thread sets
+a stop event. There is no lock: `_cut` only sets a flag and shuts the socket down.
 """
 
 from __future__ import annotations
@@ -10,10 +13,14 @@ from __future__ import annotations
 import contextlib
 import io
 import socket
+import sys
 from typing import Any
 
-from .._threads import Stop
-from .clock import steady
+from .._runtime.clock import steady
+from .._runtime.threads import WatchedEvent
+
+if sys.platform == "win32":
+    from .._runtime import windows
 
 _CONNECT_TIMEOUT = 10.0
 _SLACK = 0.1  # seconds by which a deadline may be overrun
@@ -22,14 +29,16 @@ _SLACK = 0.1  # seconds by which a deadline may be overrun
 class Exchange:
     """Setting any of `stops` cuts it, until `finish`."""
 
-    def __init__(self, timeout: float, *stops: Stop) -> None:
+    def __init__(self, timeout: float, *stops: WatchedEvent) -> None:
         self.timeout, self.deadline = timeout, steady() + timeout
         self._stops = stops
         self._socket: Any = None
         self._spare: socket.socket | None = None
+        self.stopped = False
         for stop in stops:
             stop.watchers.add(self._cut)
-        self.stopped = any(stop.is_set() for stop in stops)
+            if stop.is_set():
+                self.stopped = True
 
     def left(self) -> float:
         if self.stopped:
@@ -55,6 +64,7 @@ class Exchange:
         self._forget_socket()
 
     def connect(self, host: str, port: int, options: Any, source: Any) -> socket.socket:
+        host = host.strip("[]")  # urllib3 keeps them around the IPv6 address of a proxy
         failure = OSError(f"{host} has no address")
         for family, kind, _, _, address in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM):
             self._forget_socket()
@@ -77,10 +87,12 @@ class Exchange:
         raise failure
 
     def _cut(self) -> None:
-        self.stopped = True
+        self.stopped, sock = True, self._socket
         with contextlib.suppress(OSError, TypeError):
             # Not SSLSocket.shutdown, which drops its TLS state under the reader's feet.
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        if sys.platform == "win32" and sock:
+            windows.wake_waiters(sock)
 
     def _forget_socket(self) -> None:
         self._socket = None

@@ -1,12 +1,15 @@
-"""The one HTTP path. Any thread may call. After a fork the child gets connections of its own."""
+"""Sends one HTTP request. Every client's calls come through here, on the caller's thread.
+
+There is no lock: each change to the endpoints or to `closing` is one atomic step, so a fork cannot
+leave a lock held. After a fork the child gets connections and sender threads of its own.
+"""
 
 from __future__ import annotations
 
-import os
-import re
 from typing import TYPE_CHECKING, Callable, Iterable
 
-from .._threads import Pool, Stop, call_each
+from .._runtime.forks import Birthplace
+from .._runtime.threads import WatchedEvent, call_each, warn_if_on_event_loop
 from ..backoff import BackoffPolicy
 from ..errors import Cancelled, ConfigError
 from ..keys import Key
@@ -14,6 +17,7 @@ from . import trace
 from .clock import CloudClock
 from .exchange import Exchange
 from .response import Response
+from .senders import Senders
 
 if TYPE_CHECKING:
     import requests
@@ -22,15 +26,13 @@ if TYPE_CHECKING:
 
 OnRetry = Callable[[str, int, float, Exception], object]
 
-_HEADER_VALUE = re.compile(r"[ -~]*")
 _MAX_ORIGINS = 32
-_MAX_SENDERS = 256
 
 
 class Http:
     """`services` gives each service's origin and path prefix."""
 
-    closing: Stop
+    closing: WatchedEvent
     _endpoints: dict[str, Endpoint]
 
     def __init__(
@@ -41,22 +43,26 @@ class Http:
         timeout: float,
         retry: BackoffPolicy,
         on_retry: OnRetry | None,
+        patch_interval: float,
     ) -> None:
+        self._patch_interval = patch_interval
         self.key, self.services, self._session = key, services, session
         self.timeout, self.retry, self.on_retry = timeout, retry, on_retry
         self.clock = CloudClock()
+        self.agent_names: dict[str, str | None] = {}  # by id, once Cloud has been asked
         self.observers: list[Callable[[str, object, int, bytes | None], object]] = []
         self._reset()
 
     @property
-    def senders(self) -> Pool:
+    def senders(self) -> Senders:
         """The threads that send what nobody waits for, such as a reply's patches."""
         self._notice_fork()
         return self._senders
 
     def close(self) -> None:
+        """Interrupt the calls in progress. Later calls get a new event and new connections."""
         self._notice_fork()
-        closing, self.closing = self.closing, Stop()
+        closing, self.closing = self.closing, WatchedEvent()
         closing.set()
         endpoints, self._endpoints = self._endpoints, {}
         for endpoint in endpoints.copy().values():
@@ -83,39 +89,40 @@ class Http:
         body: bytes | Iterable[bytes] | None,
         *,
         timeout: float,
-        stop: Stop | None,
+        stop: WatchedEvent | None,
         stream: bool = False,
     ) -> Response:
         """One attempt, whatever its status. Only a successful `stream` is left unread."""
         if stop and stop.is_set():
             raise Cancelled(f"{label}: interrupted")
+        warn_if_on_event_loop(label)
         for name, value in headers.items():
-            if not _HEADER_VALUE.fullmatch(value):
+            if not (value.isascii() and value.isprintable()):
                 raise ConfigError(f"the value for {name} must be printable ASCII on one line")
-        endpoint, response, got = self.endpoint(origin), None, None
+        endpoint = self.endpoint(origin)
+        response = received = None
         exchange = Exchange(timeout, self.closing, stop or self.closing)
         try:
             response = Response(
                 label, endpoint.send(label, method, target, headers, body, exchange)
             )
             if not (stream and 200 <= response.status < 300):
-                got = response.read()
-            call_each(self.observers, label, body, response.status, got)
+                received = response.read()
+            call_each(self.observers, label, body, response.status, received)
             return response
         finally:
             if response is None:
                 exchange.finish()
             if trace.log.isEnabledFor(trace.TRACE):
                 status = response.status if response else "nothing"
-                trace.exchange(label, f"{method} {origin}{target}", headers, body, status, got)
+                trace.exchange(label, f"{method} {origin}{target}", headers, body, status, received)
 
     def _notice_fork(self) -> None:
-        if self._pid != os.getpid():
+        if self._birthplace.forked:
             self._reset()
 
     def _reset(self) -> None:
-        # No lock: each change to these is one atomic step, and a fork cannot leave one held.
-        self._pid: int = os.getpid()
-        self.closing = Stop()
+        self._birthplace: Birthplace = Birthplace()
+        self.closing = WatchedEvent()
         self._endpoints = {}
-        self._senders: Pool = Pool("sender", _MAX_SENDERS)
+        self._senders: Senders = Senders(self._patch_interval)

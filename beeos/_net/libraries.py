@@ -1,4 +1,4 @@
-"""All that knows the private parts and versions of requests, urllib3 and websocket-client.
+"""With `shortcut`, all that knows the private parts of requests, urllib3 and websocket-client.
 
 A prepared request goes straight to an adapter. That skips `.netrc`, cookies and redirects, none of
 which may touch a credential.
@@ -27,13 +27,15 @@ from requests.adapters import HTTPAdapter
 from requests.utils import get_environ_proxies, select_proxy
 from urllib3.connection import HTTPConnection
 
-from .._paths import expand
+from .._runtime.clock import steady
+from .._runtime.paths import expand
 from ..errors import BeeOSError, Cancelled, ConfigError, NetworkError
 from ..wire._redact import scrub
 from ..wire._routes import is_loopback
-from .clock import steady
 from .exchange import Exchange, TimedReader
+from .nested_tls import NestedTlsSocket
 from .proxy import proxy_url
+from .shortcut import Shortcut
 
 _POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
 _FAILURES = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
@@ -45,7 +47,8 @@ class Endpoint:
     """One origin, reached as the session would reach it, on connections of our own."""
 
     def __init__(self, origin: str, session: requests.Session | None) -> None:
-        session = session or requests.Session()
+        if session is None:
+            session = requests.Session()
         proxy, verify = select_proxy(origin, session.proxies), session.verify
         if session.trust_env:
             if proxy is None and not is_loopback(urlsplit(origin).hostname or ""):
@@ -84,15 +87,24 @@ class Endpoint:
         request.headers = requests.structures.CaseInsensitiveDict(headers)
         if isinstance(body, bytes):
             request.headers["Content-Length"] = str(len(body))
-        options = {"verify": self.verify, "cert": self._cert, "proxies": self.proxies}
-        send = functools.partial(self._adapter.send, stream=True, timeout=exchange.timeout)
-        return Answer(label, under(exchange, label, lambda: send(request, **options)).raw, exchange)
+        send = functools.partial(
+            self._adapter.send,
+            request,
+            stream=True,
+            timeout=exchange.timeout,
+            verify=self.verify,
+            cert=self._cert,
+            proxies=self.proxies,
+        )
+        return Answer(label, under(exchange, label, send).raw, exchange)
 
     def open_socket(self, undo: contextlib.ExitStack) -> Any:
         """A connection for a WebSocket, with HTTP's proxy and TLS. Call it `under` an exchange."""
         adapter, origin, proxy = self._adapter, self._origin, self.proxies.get("all", "")
-        if proxy.lower().startswith("https:") or not isinstance(adapter, _Adapter):
-            raise ConfigError("sockets need an HTTPAdapter, and an http:// or SOCKS proxy if any")
+        if not isinstance(adapter, _Adapter):
+            raise ConfigError("sockets need a session whose adapter is an HTTPAdapter")
+        if proxy.startswith("https:") and origin.startswith("http:"):
+            raise ConfigError("an https:// proxy can carry a wss:// socket, but not a ws:// one")
         if hasattr(HTTPAdapter, "get_connection_with_tls_context"):  # requests 2.32.2 and later
             request = requests.Request("GET", origin).prepare()
             pool: Any = adapter.get_connection_with_tls_context(
@@ -101,9 +113,12 @@ class Endpoint:
         else:
             pool = adapter.get_connection(origin, self.proxies)
         adapter.cert_verify(pool, origin, self.verify, self._cert)
-        connection = pool._new_conn()
+        connection = (pool.pool if isinstance(pool, Shortcut) else pool)._new_conn()
         undo.callback(connection.close)
-        if proxy and not proxy.lower().startswith("socks"):
+        if proxy.startswith("https:"):
+            pool._prepare_proxy(connection)  # which connects
+            return NestedTlsSocket(connection.sock)
+        if proxy.startswith("http:"):
             url = urlsplit(origin)
             port = url.port or (443 if url.scheme == "https" else 80)
             connection.set_tunnel(url.hostname, port, headers=adapter.proxy_headers(proxy))
@@ -116,10 +131,10 @@ class Answer:
     """An answer whose head has come. `length` is its body's, if that was announced."""
 
     def __init__(self, label: str, raw: Any, exchange: Exchange) -> None:
+        self._label, self._raw, self._exchange = label, raw, exchange
         self.status: int = raw.status
         self.headers: Mapping[str, str] = raw.headers
         self.length: int | None = raw.length_remaining
-        self._label, self._raw, self._exchange = label, raw, exchange
 
     def chunks(self) -> Iterator[bytes]:
         # urllib3 1.26 has no read1, without which an event stream would wait for a full buffer.
@@ -131,7 +146,8 @@ class Answer:
                     if missing or self._exchange.stopped:
                         raise ConnectionError("the answer was cut short")
                     break
-                missing = missing and missing - len(chunk)
+                if missing is not None:
+                    missing -= len(chunk)
                 yield chunk
             source.close()
             self._exchange.finish()
@@ -147,6 +163,12 @@ class Answer:
         self._exchange.finish()
         self._raw.close()
         self._raw.release_conn()
+
+    def __del__(self) -> None:
+        # The exchange of an answer that is dropped unread would stay among the transport's
+        # watchers, with its socket. The pool is left alone: a finalizer must take no lock.
+        self._exchange.finish()
+        self._raw.close()
 
 
 def under(exchange: Exchange, label: str, step: Callable[[], Any]) -> Any:
@@ -298,12 +320,15 @@ class _PlainAdapter(_Adapter):
     _prepared: Any = None
 
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
-        self._pool = self._pool or super().get_connection_with_tls_context(*args, **kwargs)
+        if self._pool is None:
+            pool = super().get_connection_with_tls_context(*args, **kwargs)
+            self._pool = pool if self._proxy else Shortcut(pool)
         return self._pool
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         if conn is not self._prepared:
-            super().cert_verify(conn, url, verify, cert)
+            pool = conn.pool if isinstance(conn, Shortcut) else conn
+            super().cert_verify(pool, url, verify, cert)
             self._prepared = conn
 
     def request_url(self, request: Any, proxies: Any) -> Any:

@@ -6,7 +6,7 @@ import contextlib
 import zlib
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
-from .._face import Face
+from .._runtime.face import Face
 from ..errors import ApiError, BeeOSError, LimitError, NetworkError
 from ..wire._answers import error_fields
 from ..wire._json import decode, encode

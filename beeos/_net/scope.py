@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import math
-from typing import Iterator, NamedTuple, Protocol
+from typing import Callable, Iterator, NamedTuple, Protocol
 
-from .._threads import Stop
+from .._runtime.threads import WatchedEvent
 from ..backoff import BackoffPolicy
 from ..errors import ConfigError, LeaseLost
 from ..wire._lease import Lease
@@ -15,6 +16,11 @@ from ..wire._lease import Lease
 ONCE = BackoffPolicy(1, 0, 0, 1)
 # For writes that work depends on: quick at first, and long enough to ride out a hiccup.
 PERSISTENT = BackoffPolicy(math.inf, 50, 5_000, 2, budget_ms=30_000)
+
+
+def persistent_for(seconds: float) -> BackoffPolicy:
+    """PERSISTENT's schedule, for work that has a time limit of its own."""
+    return dataclasses.replace(PERSISTENT, budget_ms=int(seconds * 1000))
 
 
 class LeaseSource(Protocol):
@@ -25,18 +31,27 @@ class LeaseSource(Protocol):
 class Scope(NamedTuple):
     """A client takes one in place of a lease source. What is None is the transport's own.
 
-    In a `wary` scope only Cloud's word is final: any other answer is a network fault.
+    With `detect_proxies`, an answer that is not recognisably Cloud's counts as a network fault.
     """
 
     leases: LeaseSource | None = None
-    stop: Stop | None = None
+    stop: WatchedEvent | None = None
     retry: BackoffPolicy | None = None
-    wary: bool = False
+    detect_proxies: bool = False
 
     def current(self) -> Lease:
         if self.leases is None:
             raise ConfigError("this call needs a lease: pass a lease client to the constructor")
         return self.leases.current()
+
+    def lease_for(self, owner: object) -> Lease:
+        """`current`, which also raises if this thread runs a handler of `owner` that must stop."""
+        handling = _handling.get()
+        if handling and handling.owner is owner:
+            lease = handling.operation.current()
+            if handling.delivery is self.leases:  # which the operation has just asked
+                return lease
+        return self.current()
 
 
 class Pinned:
@@ -47,21 +62,31 @@ class Pinned:
 
     def current(self) -> Lease:
         lease = self._source.current()
-        if lease != self.lease:
+        if lease is not self.lease and lease != self.lease:
             raise LeaseLost("the lease that this work began under is lost")
         return lease
 
 
-# Inside a handler: whose handler it is, its delivery, and its operation.
-_handling: contextvars.ContextVar[tuple[object, LeaseSource, LeaseSource] | None] = (
-    contextvars.ContextVar("handling", default=None)
+class _Handling(NamedTuple):
+    """The handler that runs on this thread. `owner` stands for its harness."""
+
+    owner: object
+    delivery: LeaseSource
+    operation: LeaseSource
+    step_aside: Callable[[], object]  # gives its worker's place to other work
+
+
+_handling: contextvars.ContextVar[_Handling | None] = contextvars.ContextVar(
+    "handling", default=None
 )
 
 
 @contextlib.contextmanager
-def fenced(owner: object, delivery: LeaseSource, operation: LeaseSource) -> Iterator[None]:
+def bound_to_handler(
+    owner: object, delivery: LeaseSource, operation: LeaseSource, step_aside: Callable[[], object]
+) -> Iterator[None]:
     """While a handler runs, bind all of its harness's clients on this thread to its work."""
-    token = _handling.set((owner, delivery, operation))
+    token = _handling.set(_Handling(owner, delivery, operation, step_aside))
     try:
         yield
     finally:
@@ -70,11 +95,19 @@ def fenced(owner: object, delivery: LeaseSource, operation: LeaseSource) -> Iter
 
 def in_handler(owner: object) -> bool:
     handling = _handling.get()
-    return handling is not None and handling[0] is owner
+    return handling is not None and handling.owner is owner
 
 
-def check_fence(owner: object, *, leased: bool) -> None:
-    """Raises if this thread's handler lost its delivery or, for a `leased` call, is cancelled."""
+def check_handler_may_write(owner: object) -> None:
+    """Raises if this thread's handler lost its delivery."""
     handling = _handling.get()
-    if handling and handling[0] is owner:
-        (handling[2] if leased else handling[1]).current()
+    if handling and handling.owner is owner:
+        handling.delivery.current()
+
+
+def before_waiting_for_an_agent(owner: object) -> None:
+    """The other agent may need this handler's worker. Raises if the handler is cancelled."""
+    handling = _handling.get()
+    if handling and handling.owner is owner:
+        handling.operation.current()
+        handling.step_aside()

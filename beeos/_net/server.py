@@ -1,4 +1,8 @@
-"""Serving a listening socket, on a few threads that sleep until a client comes."""
+"""Serving a listening socket, on a few threads that sleep until a client comes.
+
+One thread accepts, and a pool serves. There is no lock: the semaphore `_free` counts how many more
+clients may be accepted. Any thread may close the server.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,8 @@ import threading
 from functools import partial
 from typing import Callable
 
-from .._forks import undone_in_children
-from .._threads import Pool, join, spawn_loop
+from .._runtime.forks import undone_in_children
+from .._runtime.threads import Pool, join, spawn_loop
 
 _PAUSE = 0.25
 
@@ -43,10 +47,11 @@ class Server:
             if not self._free.acquire(timeout=_PAUSE):
                 continue
             try:
-                self._pool.submit(partial(self._serve_one, self._listener.accept()[0]))
+                client, _ = self._listener.accept()
+                self._pool.submit(partial(self._serve_one, client))
             except OSError:
                 self._free.release()
-                self._closed.wait(_PAUSE)  # it fails at once for as long as no descriptor is left
+                self._closed.wait(_PAUSE)  # out of descriptors, accept() would fail in a tight loop
 
     def _serve_one(self, client: socket.socket) -> None:
         try:

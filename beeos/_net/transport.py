@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from .. import backoff
-from .._callbacks import blocking
-from .._face import Face
+from .._runtime.callbacks import blocking
+from .._runtime.face import Face
 from ..errors import ConfigError
 from ..keys import Key
 from ..wire._routes import base_url
@@ -23,7 +23,8 @@ class Transport(Face[Http]):
 
     `session` lends its adapters, proxies, CA bundle and client certificate. `timeout` bounds
     each attempt as a whole. `retry` covers calls that are safe to repeat, and
-    `on_retry(operation, attempt, seconds, error)` runs before each wait.
+    `on_retry(operation, attempt, seconds, error)` runs before each wait. `patch_interval` is the
+    least time in seconds between two patches of one reply, and 0 turns pacing off.
     """
 
     def __init__(
@@ -36,11 +37,16 @@ class Transport(Face[Http]):
         timeout: float = 30.0,
         retry: backoff.BackoffPolicy | None = backoff.TRANSIENT,
         on_retry: OnRetry | None = None,
+        patch_interval: float = 0.1,
     ) -> None:
+        if not 0 <= patch_interval <= 60:
+            raise ConfigError("patch_interval must be a number of seconds from 0 to 60")
         services = {"gateway": _service("gateway_url", gateway_url)}
         if message_url is not None:
             services["message"] = _service("message_url", message_url)
-        self._core = Http(key, services, session, timeout, retry or ONCE, blocking(on_retry))
+        self._core = Http(
+            key, services, session, timeout, retry or ONCE, blocking(on_retry), patch_interval
+        )
 
     def close(self) -> None:
         """End the calls in progress and close the connections. A later call opens new ones."""
