@@ -8,10 +8,8 @@ import os
 import re
 from typing import Callable
 
-from nacl.signing import SigningKey
-
-from ._callbacks import blocking
-from ._paths import expand
+from ._runtime.callbacks import blocking
+from ._runtime.paths import expand
 from .errors import ConfigError
 
 __all__ = ["Key", "keygen", "load_key"]
@@ -57,7 +55,7 @@ def load_key(path: str | os.PathLike[str]) -> Key:
     except ConfigError as error:
         cause = str(error)
     # Raised out here so that no chained exception carries the file's bytes.
-    raise ConfigError(f"key file {_shown(path)} {cause}")
+    raise ConfigError(f"key file {_path_to_show(path)} {cause}")
 
 
 def keygen(path: str | os.PathLike[str]) -> Key:
@@ -87,7 +85,7 @@ def keygen(path: str | os.PathLike[str]) -> Key:
     return key
 
 
-def _shown(path: str | os.PathLike[str]) -> str:
+def _path_to_show(path: str | os.PathLike[str]) -> str:
     """The path, unless the key itself was pasted where its path belongs."""
     text = os.fspath(path)
     pasted = re.search(r"PRIVATE KEY|privateKey|^[\w+/-]{43,}=+$|^[0-9a-fA-F]{64,}$", text)
@@ -95,6 +93,8 @@ def _shown(path: str | os.PathLike[str]) -> str:
 
 
 def _from_seed(seed: bytes) -> Key:
+    from nacl.signing import SigningKey  # a key with its own signer needs no pynacl
+
     private = SigningKey(seed)
     return Key(bytes(private.verify_key), lambda message: private.sign(message).signature)
 
@@ -106,7 +106,7 @@ def _parse(data: bytes) -> Key:
         text = data.decode("utf-8-sig").strip()
     except UnicodeDecodeError:
         if len(data) == 64:
-            return _pair(data)
+            return _checked_key(data)
         raise ConfigError("is not UTF-8 text; if it is UTF-16, save it as UTF-8") from None
     if not text:
         raise ConfigError("is empty")
@@ -117,7 +117,7 @@ def _parse(data: bytes) -> Key:
         return _parse_pem(pem[1], pem[2])
     if text.startswith("ssh-"):
         raise ConfigError("holds an SSH public key, not an Ed25519 private key")
-    return _pair(_unarmour(text))
+    return _checked_key(_from_hex_or_base64(text))
 
 
 def _parse_json(text: str) -> Key:
@@ -130,19 +130,21 @@ def _parse_json(text: str) -> Key:
     private, public = fields.get("privatekey"), fields.get("publickey")
     if not isinstance(private, str):
         raise ConfigError('has no "privateKey" text')
-    return _pair(_unarmour(private), None if public is None else _unarmour(str(public)))
+    return _checked_key(
+        _from_hex_or_base64(private), None if public is None else _from_hex_or_base64(str(public))
+    )
 
 
 def _parse_pem(label: str, body: str) -> Key:
     if label != "PRIVATE KEY":
         raise ConfigError(f"holds a PEM {label}, not an unencrypted Ed25519 PRIVATE KEY")
-    found = _PKCS8.match(_unarmour(body))
+    found = _PKCS8.match(_from_hex_or_base64(body))
     if not found:
         raise ConfigError("holds another type of key than Ed25519")
-    return _pair(found[1], found[2])
+    return _checked_key(found[1], found[2])
 
 
-def _unarmour(text: str) -> bytes:
+def _from_hex_or_base64(text: str) -> bytes:
     text = "".join(text.split()).strip("\"'")
     try:
         if re.fullmatch(r"(0[xX])?([0-9a-fA-F]{64}){1,2}", text):
@@ -152,7 +154,8 @@ def _unarmour(text: str) -> bytes:
         raise ConfigError("holds text that is neither base64 nor hex") from None
 
 
-def _pair(secret: bytes, public: bytes | None = None) -> Key:
+def _checked_key(secret: bytes, public: bytes | None = None) -> Key:
+    """`secret` is a seed, or a seed and its public key. A public key that is given must match."""
     if len(secret) not in (32, 64):
         raise ConfigError(f"holds {len(secret)} bytes, but an Ed25519 private key has 32 or 64")
     key = _from_seed(secret[:32])

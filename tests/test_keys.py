@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, x25519
 
 from beeos import Key, keygen, load_key
 from beeos.errors import ConfigError
-from support import KEY, TESTDATA
+from support import IS_POSIX, KEY, TESTDATA
 
 SEED = bytes(range(32))
 B64, PUBLIC = base64.b64encode(SEED).decode(), base64.b64encode(KEY.public_key).decode()
@@ -91,7 +91,7 @@ def test_keygen_is_private_from_the_start_and_never_overwrites(tmp_path, stack):
     stack.callback(os.umask, os.umask(0))
     path = tmp_path / "new" / "key.json"
     key = keygen(path)
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert path.stat().st_mode & 0o777 == 0o600 or not IS_POSIX
     with pytest.raises(ConfigError, match="already exists"):
         keygen(path)
     assert load_key(path).public_key == key.public_key

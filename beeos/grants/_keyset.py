@@ -1,4 +1,9 @@
-"""One published key set, cached. Any thread may ask; one fetches while the others wait."""
+"""The public keys that Cloud signs grants with, fetched when needed and cached.
+
+Any thread may ask. `_lock` guards the cached set and the records of the last failure and the last
+unknown key id. It is held through a fetch, so that one thread fetches while the others wait.
+`cached` takes no lock, because the set is replaced whole.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +12,12 @@ import threading
 from typing import NamedTuple, cast
 
 from .. import backoff
-from .._face import Face, core_of
-from .._net.clock import steady
 from .._net.http import Http
 from .._net.response import api_error
+from .._net.scope import persistent_for
 from .._net.transport import Transport
+from .._runtime.clock import steady
+from .._runtime.face import Face, core_of
 from ..errors import BeeOSError, Cancelled, GrantError
 from ..wire._assumed_grants import MAX_LIFETIME, Kind
 from ..wire._json import as_object, need
@@ -24,7 +30,7 @@ _REFRESH_GAP = 10.0  # between fetches for an unknown kid
 _FAILURE_GAP = 2.0  # a batch of deliveries waits for one failed fetch, not for one each
 _ACCEPT = {"Accept": "application/json"}
 _TIMEOUT = 5.0
-_RETRY = backoff.BackoffPolicy(3, 200, 500, 2.5, budget_ms=2_000)  # short: deliveries wait
+_RETRY = persistent_for(2)  # short, because deliveries wait for the keys
 
 
 class _Fetched(NamedTuple):
@@ -52,7 +58,7 @@ class KeyCache:
     def __init__(self, http: Http, url: str, kind: Kind) -> None:
         self._http, self._url, self.kind = http, url, kind
         self._origin, self._target = split_url(url)
-        self._lock = threading.Lock()  # guards all below, and is held through a fetch
+        self._lock = threading.Lock()
         self._fetched: _Fetched | None = None
         self._failure, self._failed_at = "", -math.inf
         self._missing_kid, self._missed_at = "", -math.inf
@@ -69,6 +75,7 @@ class KeyCache:
             return self._fetched
 
     def key(self, kid: str) -> RsaKey:
+        """The key with this id. An unknown id causes a new fetch, at most every ten seconds."""
         asked = steady()
         fetched = self.current()
         if kid not in fetched.keys:

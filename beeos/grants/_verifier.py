@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from .._face import core_of
 from .._net.transport import Transport
+from .._runtime.face import core_of
 from ..errors import ConfigError, GrantError
 from ..wire import _assumed_grants as rules
 from ..wire import _jwt
@@ -46,7 +46,9 @@ class Verifier:
         verified, lapses = self._verify(grant, self.grant_keys)
         claims, record = verified["claims"], record_of(message)
         lapses += rules.check_grant(claims, record, lease.handler_identity, lease.instance_id)
-        self._judge(lapses + (rules.check_target(claims, target) if target else []))
+        if target:
+            lapses += rules.check_target(claims, target)
+        self._judge(lapses)
         return verified
 
     def verify_boundary(self, assertion: str, grant: VerifiedToken, fence: Fence) -> VerifiedToken:
@@ -80,6 +82,7 @@ class Verifier:
                 raise GrantError("the grant and boundary key sets have the same ETag")
 
     def _judge(self, lapses: list[str]) -> None:
+        """A lapse is an expiry or an absent claim, which only a strict verifier refuses."""
         if lapses and self._strict:
             raise GrantError("; ".join(dict.fromkeys(lapses)))
         for lapse in lapses:

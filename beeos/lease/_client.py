@@ -6,9 +6,9 @@ import os
 from typing import Callable, Iterable, Optional, TypeVar
 
 from .. import backoff
-from .._callbacks import blocking
-from .._face import Face, core_of
 from .._net.transport import Transport
+from .._runtime.callbacks import blocking
+from .._runtime.face import Face, core_of
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
 from ..wire._types import ConnectionState
 from ._identity import IdentityStore, state_folder

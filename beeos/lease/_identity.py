@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import time
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from .._paths import expand
+from .._runtime.paths import expand
 from ..errors import ConfigError, StateError
 from ..wire._json import as_object, counter, need
 from ..wire._time import format_time
 
 FILE_NAME = "runtime-registration-identity.json"
 _VERSION = 1
+_OPEN_ELSEWHERE = (5, 32)  # Windows' errors for replacing a file that some program has open
+
+log = logging.getLogger("beeos.lease")
 
 
 class Identity(NamedTuple):
@@ -100,17 +104,24 @@ def save(folder: Path, identity: Identity) -> None:
             finally:
                 os.close(descriptor)
     except OSError as error:
-        raise StateError(f"the identity file {path} cannot be written: {error.strerror}") from None
+        is_busy = getattr(error, "winerror", None) in _OPEN_ELSEWHERE and path.is_file()
+        message = f"the identity file {path} cannot be written: {error.strerror}"
+        raise StateError(message, code="busy" if is_busy else None) from None
 
 
 class IdentityStore:
-    """The identity in use, which is saved before it is used unless `saving` is off."""
+    """The identity in use, which is saved before it is used unless `saving` is off.
+
+    While a reader keeps the file from being replaced, the save is put off. That is safe: the file
+    has the same store id, and Cloud tells the right generation to a start that has an old one.
+    """
 
     def __init__(
         self, folder: Path, instance_id: str, handler_identity: str | None, *, saving: bool
     ) -> None:
         self.folder, self._instance_id = folder, instance_id
         self._handler_identity, self._saving = handler_identity, saving
+        self._is_put_off = False
 
     def open(self) -> None:
         """Continue the saved identity, or begin one."""
@@ -128,6 +139,9 @@ class IdentityStore:
 
     def save_if_lost(self) -> bool:
         """Save the identity again if its file was deleted, damaged or replaced."""
+        if self._is_put_off:
+            self._adopt(self.identity)
+            return False
         with contextlib.suppress(StateError):
             if not self._saving or load(self.folder) == self.identity:
                 return False
@@ -135,6 +149,14 @@ class IdentityStore:
         return True
 
     def _adopt(self, identity: Identity) -> None:
-        if self._saving:
-            save(self.folder, identity)
+        try:
+            if self._saving:
+                save(self.folder, identity)
+            self._is_put_off = False
+        except StateError as error:
+            if error.code != "busy":
+                raise
+            if not self._is_put_off:
+                log.warning("%s. It is saved once no other program has it open", error)
+            self._is_put_off = True
         self.identity = identity

@@ -1,19 +1,29 @@
-"""The lease thread, which carries out the steps that `_state` decides.
+"""Gets the lease and keeps it alive, by carrying out the steps that `_state` decides.
 
-It publishes the lease as a snapshot, and listeners run on another thread. A lease is judged on
-this machine's steady clock, so Cloud may end one before we know.
+The `lease` thread registers, sends heartbeats and calls the SDK's own `watchers`. Users' listeners
+run on a callback thread, and `chores` on the `upkeep` thread. Any thread may start, stop, wait or
+read the lease.
+
+One lock, `_changed`, guards starting and stopping, the wish for an early heartbeat, and changes of
+`_held`. That is replaced whole, so `valid` reads it with no lock and may be called under any other.
+The lock is never held during a request, or while a watcher runs.
+
+A lease is judged on this machine's steady clock, so Cloud may end one before we know.
 """
 
 from __future__ import annotations
 
 import logging
-import os
 import threading
+from functools import partial
 from typing import Any, Callable, Counter
 
 from .. import backoff
-from .._net.clock import steady
-from .._threads import Callbacks, Stop, call_each, join, spawn
+from .._runtime.callback_queue import CallbackQueue
+from .._runtime.clock import steady
+from .._runtime.forks import Birthplace
+from .._runtime.signals import wait_in_steps
+from .._runtime.threads import WatchedEvent, call_each, call_user_code, join, spawn
 from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LeaseLost, StateError
 from ..wire._lease import Lease
 from ..wire._time import parse_time
@@ -21,10 +31,13 @@ from ..wire._types import ConnectionState
 from ._identity import FILE_NAME, IdentityStore
 from ._registrar import Registrar
 from ._state import Action, Step, after_heartbeat, after_register
+from ._upkeep import Upkeep
 
 log = logging.getLogger("beeos.lease")
 
-_FREE_ROLLS = 3  # an expired registration and a wrong generation can both come in one start
+# A roll is a new registration id and generation. The first few are tried without a delay, because
+# an expired registration and a wrong generation can both come in one start.
+_FREE_ROLLS = 3
 
 
 class Keeper:
@@ -38,27 +51,33 @@ class Keeper:
     ) -> None:
         self.registrar, self._store, self._fenced_retry = registrar, store, fenced_retry
         self._starvation_after, self._connection_status = starvation_after, connection_status
-        self._callbacks = Callbacks("lease")
+        self._callbacks = CallbackQueue("lease")
         self.change_listeners: list[Callable[..., object]] = []
         self.starvation_listeners: list[Callable[..., object]] = []
         self.watchers: list[Callable[[], object]] = []  # our own, told on the lease thread
-        self.acquired = 0
-        self._pid = os.getpid()
-        self._changed = threading.Condition()  # guards all below
+        self.chores: list[Callable[[], object]] = []  # for the disk, after each heartbeat
+        self._upkeep = Upkeep(self._do_chores)
+        self.acquired = 0  # how many leases have been held
+        self._birthplace = Birthplace()
+        self._changed = threading.Condition()
         self._held: tuple[Lease, float] | None = None  # with its expiry on the steady clock
         self.fatal: BeeOSError | None = None
-        self._started = self._doubted = False
-        self._stop = Stop()  # each start has its own
+        self._started = self._heartbeat_wanted = False
+        self._stop = WatchedEvent()  # each start has its own
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         with self._changed:
-            if self._pid != os.getpid():
-                self._pid, self._started, self._thread, self._held = os.getpid(), False, None, None
+            if self._birthplace.forked:
+                self._birthplace = Birthplace()
+                self._callbacks = CallbackQueue("lease")  # the old one's thread is the parent's
+                self._upkeep = Upkeep(self._do_chores)
+                self._started, self._thread, self._held = False, None, None
             if self._started:
                 raise ConfigError("the lease client is already started")
             self._store.open()
-            self._started, self._stop, self.fatal = True, Stop(), None
+            self._upkeep.start()
+            self._started, self._stop, self.fatal = True, WatchedEvent(), None
             # A thread that outlasted its stop, in a slow signer, goes on to serve this start.
             self._thread = self._thread or spawn("lease", self._run)
 
@@ -69,6 +88,7 @@ class Keeper:
             self._changed.notify_all()
         join(thread, 5)
         self._publish(None)
+        self._upkeep.join(5)
         self._callbacks.join(1)
 
     def valid(self) -> Lease | None:
@@ -76,7 +96,7 @@ class Keeper:
         return held[0] if held and steady() < held[1] else None
 
     def current(self) -> Lease:
-        if self._pid != os.getpid():
+        if self._birthplace.forked:
             raise LeaseLost("a lease does not survive a fork; start the client in the child")
         lease = self.valid()
         if lease is None:
@@ -84,18 +104,19 @@ class Keeper:
         return lease
 
     def wait(self, timeout: float | None) -> Lease:
+        def is_decided() -> object:
+            return self.valid() or self.fatal or self._stop.is_set()
+
         with self._changed:
-            self._changed.wait_for(
-                lambda: self.valid() or self.fatal or self._stop.is_set(), timeout
-            )
+            wait_in_steps(partial(self._changed.wait_for, is_decided), timeout)
         if self.fatal:
             raise self.fatal
         return self.current()
 
-    def doubt(self) -> None:
+    def heartbeat_soon(self) -> None:
         """Ask for an early heartbeat: a call was refused, or the machine may have slept."""
         with self._changed:
-            self._doubted = True
+            self._heartbeat_wanted = True
             self._changed.notify_all()
 
     def _run(self) -> None:
@@ -108,7 +129,7 @@ class Keeper:
                 stop = self._stop
             self._keep(stop)
 
-    def _keep(self, stop: Stop) -> None:
+    def _keep(self, stop: WatchedEvent) -> None:
         loss = None
         try:
             while True:
@@ -124,12 +145,13 @@ class Keeper:
             log.exception("the lease thread failed")
             self.fatal = BeeOSError(f"the lease thread failed: {error!r}")
         finally:
-            self._guard_identity()
+            self._upkeep.ask()
             self._publish(None)
 
-    def _acquire(self, stop: Stop, step: Step | None) -> Lease:
+    def _acquire(self, stop: WatchedEvent, step: Step | None) -> Lease:
         """Register until there is a lease. `step` is what ended the last one."""
-        since, starved, seen = steady(), False, Counter[Action]()
+        since, starved = steady(), False
+        seen = Counter[Action]()
         delays = backoff.STARTUP.delays()
         fenced_delays = (self._fenced_retry or backoff.FENCED).delays()
         while not (step and step.lease):
@@ -137,30 +159,30 @@ class Keeper:
             if step:
                 seen[step.action] += 1
                 self._prepare(step, seen[step.action])
+                free_roll = step.action is Action.ROLL and seen[Action.ROLL] <= _FREE_ROLLS
                 if step.action is Action.FENCED:
                     delay = next(fenced_delays)
                 elif step.action is Action.PENDING and step.wait is not None:
                     delay = max(step.wait, 0.05)
-                elif step.action is not Action.REGISTER and not (
-                    step.action is Action.ROLL and seen[Action.ROLL] <= _FREE_ROLLS
-                ):
+                elif step.action is not Action.REGISTER and not free_roll:
                     delay = max(next(delays), step.wait or 0)
             wake, starving = steady() + delay, since + self._starvation_after
             if not starved and wake >= starving:
                 self._sleep_until(stop, starving)
                 starved = True
                 log.warning("no lease for %.0f s", steady() - since)
-                self._callbacks.post(self.starvation_listeners, steady() - since, False)
+                self._callbacks.post_or_drop(self.starvation_listeners, steady() - since, False)
             self._sleep_until(stop, wake)
             step = self._register(stop)
         if starved:
-            self._callbacks.post(self.starvation_listeners, steady() - since, True)
+            self._callbacks.post_or_drop(self.starvation_listeners, steady() - since, True)
         return step.lease
 
     def _prepare(self, step: Step, count: int) -> None:
         """Do what a step asks before the next registration, or raise if there is to be none."""
         if step.action is Action.ROLL:
-            self._store.roll(step.generation)
+            with self._upkeep.identity_lock:
+                self._store.roll(step.generation)
         elif step.action is Action.FENCED:
             if not self._fenced_retry or count > self._fenced_retry.max_attempts:
                 raise LeaseLost(str(step.cause), code="fenced")
@@ -176,9 +198,9 @@ class Keeper:
         elif step.action is Action.FAIL and isinstance(step.cause, Exception):
             raise step.cause
 
-    def _register(self, stop: Stop) -> Step:
+    def _register(self, stop: WatchedEvent) -> Step:
         registrar, identity = self.registrar, self._store.identity
-        self._guard_identity()
+        self._upkeep.ask()
         answer = _answer(registrar.register, stop, identity)
         now, first = registrar.clock.now(), not self.acquired
         step = after_register(answer, identity, registrar.instance_id, now=now, first=first)
@@ -187,7 +209,7 @@ class Keeper:
             log.log(logging.INFO if quiet else logging.WARNING, "not registered: %s", step.cause)
         return step
 
-    def _hold(self, stop: Stop, lease: Lease) -> Step:
+    def _hold(self, stop: WatchedEvent, lease: Lease) -> Step:
         """Heartbeat until the lease is lost, and give the step that lost it."""
         self.acquired += 1
         log.info("holding a lease on %s, epoch %s", lease.instance_id, lease.runtime_epoch)
@@ -195,7 +217,7 @@ class Keeper:
             lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()
             expiry = steady() + lifetime
             self._publish((lease, expiry))
-            self._guard_identity()
+            self._upkeep.ask()
             delay = min(lease.heartbeat_interval_ms / 1000, lifetime / 2)
             self._sleep_until(stop, steady() + delay, earliest=steady() + min(0.25, delay / 4))
             step = self._renew(stop, lease, expiry)
@@ -203,7 +225,7 @@ class Keeper:
                 return step
             lease = step.lease
 
-    def _renew(self, stop: Stop, lease: Lease, expiry: float) -> Step:
+    def _renew(self, stop: WatchedEvent, lease: Lease, expiry: float) -> Step:
         delays = backoff.RECONNECT.delays()
         while (left := expiry - steady()) > 0:
             # Half of what is left, so that a silent server leaves time for another try.
@@ -216,13 +238,23 @@ class Keeper:
                 return step
             left = max(0.0, expiry - steady())
             log.warning("a heartbeat failed with %.1f s of lease left: %s", left, step.cause)
-            # Retry-After is honoured as far as the lease allows.
-            pause = max(min(next(delays), left / 3), min(step.wait or 0, left * 0.75), 0.05)
+            # Both our delay and Cloud's Retry-After are cut to leave time for another try.
+            ours = min(next(delays), left / 3)
+            asked = min(step.wait or 0, left * 0.75)
+            pause = max(ours, asked, 0.05)
             self._sleep_until(stop, min(steady() + pause, expiry))
         return Step(Action.REGISTER, "it expired before a heartbeat got through")
 
-    def _guard_identity(self) -> None:
-        """Losing it would lock the instance out. One with no lease yet may be a wrong one."""
+    def _do_chores(self) -> None:
+        call_each(list(self.chores))
+        with self._upkeep.identity_lock:
+            self._restore_identity()
+
+    def _restore_identity(self) -> None:
+        """Save the identity again if its file is lost, since Cloud would refuse a new one.
+
+        An identity that has never won a lease may be the wrong one, and is not saved again.
+        """
         try:
             if self.acquired and not self.fatal and self._store.save_if_lost():
                 folder = self._store.folder
@@ -230,13 +262,15 @@ class Keeper:
         except StateError as error:
             log.error("%s. Without it, Cloud will refuse the next start", error)
 
-    def _sleep_until(self, stop: Stop, moment: float, earliest: float | None = None) -> None:
-        """A doubt brings the moment forward to `earliest`."""
+    def _sleep_until(
+        self, stop: WatchedEvent, moment: float, earliest: float | None = None
+    ) -> None:
+        """`heartbeat_soon` brings the moment forward to `earliest`."""
         with self._changed:
             while True:
-                _check(stop)
-                if self._doubted and earliest is not None:
-                    self._doubted, moment = False, min(moment, earliest)
+                _raise_if_stopped(stop)
+                if self._heartbeat_wanted and earliest is not None:
+                    self._heartbeat_wanted, moment = False, min(moment, earliest)
                 if steady() >= moment:
                     return
                 self._changed.wait(moment - steady())
@@ -247,19 +281,19 @@ class Keeper:
             self._changed.notify_all()
         call_each(list(self.watchers))
         if bool(before) != bool(held):
-            self._callbacks.post(self.change_listeners, held and held[0])
+            self._callbacks.post_or_drop(self.change_listeners, held[0] if held else None)
 
 
-def _answer(call: Callable[..., Any], stop: Stop, *args: Any) -> Any:
+def _answer(call: Callable[..., Any], stop: WatchedEvent, *args: Any) -> Any:
     """Cloud's JSON, or the exception in its place."""
     try:
-        answer = call(stop, *args)
+        answer = call_user_code(call, stop, *args)
     except Exception as error:  # a signer may raise anything
         answer = error
-    _check(stop)
+    _raise_if_stopped(stop)
     return answer
 
 
-def _check(stop: Stop) -> None:
+def _raise_if_stopped(stop: WatchedEvent) -> None:
     if stop.is_set():
         raise Cancelled("the lease client is stopping")

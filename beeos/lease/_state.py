@@ -7,7 +7,7 @@ import enum
 from typing import Any, NamedTuple
 
 from ..errors import ApiError, ConfigError, ProtocolError
-from ..wire._assumed import is_clouds_refusal
+from ..wire._assumed_http import is_clouds_refusal
 from ..wire._json import counter, need
 from ..wire._lease import Lease, classify_conflict, credential_of
 from ..wire._time import parse_time
@@ -21,7 +21,7 @@ class Action(enum.Enum):
     REGISTER = "the lease is lost: register again"
     ROLL = "register under a new id and generation"
     FENCED = "register again on the fenced policy"
-    RESET = "stop: only the instance's owner can mend this"
+    RESET = "stop: only the instance's owner can fix this"
     FAIL = "stop: a setting is wrong"
 
 
@@ -46,7 +46,7 @@ def after_register(
             return Step(Action.RETRY, f"waiting for a predecessor's lease to end ({answer})")
         return Step(Action.ROLL if kind == "roll" else Action.RESET, answer, generation=generation)
     if isinstance(answer, Exception):
-        # A bad certificate at the start is a wrong setting. Later it is Cloud's to mend.
+        # A bad certificate at the start is a wrong setting. Later it is Cloud's to fix.
         wrong = isinstance(answer, ConfigError) or getattr(answer, "code", None) == "certificate"
         return Step(Action.FAIL, answer) if wrong and first else _retry(answer)
     try:
