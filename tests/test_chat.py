@@ -159,7 +159,8 @@ def test_a_reply_that_cloud_has_ended_takes_no_more(cloud, reply, status, code):
 def test_content_that_cloud_refuses_still_ends_the_reply(cloud, reply):
     reply.write("kept")
     reply.flush()
-    reply.add_part({"type": "text", "text": "x" * (2 << 20)})
+    cloud.inject(PATCH, status=413, times=99, when=lambda request: "parts" in request.json)
+    reply.add_part({"type": "text", "text": "x"})
     with pytest.raises(ApiError, match="413"):
         reply.complete()
     assert stored(cloud) == ("kept", "failed")
@@ -189,7 +190,7 @@ def test_write_waits_above_the_buffer_cap_and_refuses_past_the_limit(cloud, repl
 
 def test_a_reply_stops_with_its_lease(cloud, leases, reply):
     cloud.fence_lease()
-    leases._core.doubt()
+    leases._core.heartbeat_soon()
     until(lambda: leases.wait(PATIENCE).runtime_epoch == "2")
     with pytest.raises(LeaseLost):
         reply.write("under the next lease")
@@ -216,5 +217,5 @@ def test_any_edits_and_failures_converge(monkeypatch):
                     text = patch.get("body_append", patch.get("body")).encode()
                     remote = text if "body" in patch else remote + text
                 if roll < 0.6:  # lost, before or after it took effect
-                    draft.resend(patch)
+                    draft.take_back(patch)
         assert remote.decode() == wanted

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from beeos.chat import _attachment, _history
+from beeos.chat import _attachment, _history, _history_cache
 from beeos.errors import LimitError, NetworkError
 from beeos.wire import _answers, _turns
 from support import PATIENCE, until
@@ -64,7 +64,9 @@ def pages(rows, size, newest_first, tells_latest):
     return fetch
 
 
-def test_what_is_remembered_never_changes_the_answer(monkeypatch):
+@pytest.mark.parametrize("room", [0, 400, 1 << 20])
+def test_what_is_remembered_never_changes_the_answer(monkeypatch, room):
+    monkeypatch.setattr(_history_cache, "MAX_EACH", room)
     monkeypatch.setattr(_history, "_LEAST_TURNS", 3)
     rng = random.Random(13)
     for _ in range(150):
@@ -77,7 +79,7 @@ def test_what_is_remembered_never_changes_the_answer(monkeypatch):
 
         for _ in range(30):
             for _ in range(rng.randrange(not queue, 3)):
-                asked = add(type="chat_message")
+                asked = add(type="chat_message", body="Hello")
                 queue.append(
                     (asked, add(type="agent_reply", state="streaming", reply_to=asked["id"]))
                 )
@@ -85,21 +87,22 @@ def test_what_is_remembered_never_changes_the_answer(monkeypatch):
                     add(type="agent_reasoning")
             (asked, reply), limit = queue.pop(0), rng.choice([0, 1, 2, 2, 2, 7, 99])
             if rng.random() < 0.8:
-                turns = [row["id"] for row in rows[: asked["offset"] - 1] if _turns.role(row)]
+                turns = [row["id"] for row in rows[: asked["offset"] - 1] if _turns.is_turn(row)]
                 found = history.before(fetch, "c", asked["id"], limit).turns
                 assert [row["id"] for row in found] == turns[len(turns) - min(limit, len(turns)) :]
+            reply["body"] = rng.choice(["Fine.", "Fine.", ""])
             reply["state"] = rng.choice(["completed", "completed", "failed"])
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
-    monkeypatch.setattr(_history, "MAX_REMEMBERED", 50_000)
+    monkeypatch.setattr(_history_cache, "MAX_REMEMBERED", 50_000)
     history = _history.History()
     rows = [
         {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x" * 999} for n in range(9)
     ]
     for name in range(100):
         history.before(pages(rows, 100, False, True), str(name), "8", 5)
-    assert 40_000 < sum(known.size for known in history._known.values()) <= 50_000
+    assert 40_000 < sum(known.size for known in history._cache._entries.values()) <= 50_000
 
 
 @pytest.mark.parametrize(
@@ -190,7 +193,7 @@ def test_save_stays_in_its_folder_and_overwrites_nothing(prompt_with, tmp_path):
 
 def test_read_has_a_cap_and_a_failed_save_leaves_nothing(cloud, prompt_with, monkeypatch, tmp_path):
     monkeypatch.setattr(_attachment, "MAX_READ", 10)
-    monkeypatch.setattr("beeos.harness._report._MOST_PATIENCE", 0)
+    monkeypatch.setattr("beeos.harness._link._MOST_PATIENCE", 0)
     (file,) = prompt_with(files={"big": bytes(11)}).attachments
     with pytest.raises(LimitError, match="use save"):
         file.read()

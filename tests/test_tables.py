@@ -1,29 +1,52 @@
-"""The two pure tables: an operation's phases, and the lease's steps."""
+"""The pure tables: the phases of an operation and of a reply, and the lease's steps."""
 
 import itertools
 import re
 
 import pytest
 
+from beeos.chat import _reply_state as reply
 from beeos.errors import ApiError, ConfigError, NetworkError
+from beeos.harness import _state as operation
 from beeos.harness._state import NEXT, Event, Phase
 from beeos.lease._identity import Identity
 from beeos.lease._state import after_heartbeat, after_register
 from support import INSTANCE, LEASE, NOW, ROOT
 
 
-def documented():
+def documented(first_phase):
     """The table in the manual: a row for each event, a column for each phase."""
     text = (ROOT / "docs" / "architecture.md").read_text("utf-8")
-    head, _, *rows = re.search(r"^\| Event .*?\n\n", text, re.M | re.S)[0].strip().splitlines()
+    head, _, *rows = (
+        re.search(rf"^\| Event \| {first_phase} .*?\n\n", text, re.M | re.S)[0].strip().splitlines()
+    )
     phases, *rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in (head, *rows))
     return {(p.upper(), row[0].upper()): c.upper() for row in rows for p, c in zip(phases, row)}
 
 
-@pytest.mark.parametrize(("phase", "event"), list(itertools.product(Phase, Event)))
-def test_each_pair_does_what_the_manual_says(phase, event):
-    after = NEXT.get((phase, event))
-    assert (after.name if after else "") == documented().get((phase.name, event.name), "")
+@pytest.mark.parametrize(("table", "first_phase"), [(operation, "waiting"), (reply, "idle")])
+def test_each_pair_does_what_the_manual_says(table, first_phase):
+    manual = documented(first_phase)
+    for phase, event in itertools.product(table.Phase, table.Event):
+        after = table.NEXT.get((phase, event))
+        assert (after.name if after else "") == manual.get((phase.name, event.name), "")
+
+
+def test_a_reply_can_always_end_never_reopens_and_has_one_patch_in_flight():
+    def reachable(phase, seen=frozenset()):
+        onward = {after for (before, _), after in reply.NEXT.items() if before is phase} - seen
+        return onward.union(*(reachable(each, seen | onward) for each in onward))
+
+    phases = reply.Phase
+    assert reachable(phases.IDLE) == set(phases) and not reachable(phases.ENDED)
+    assert all(phases.ENDED in reachable(each) for each in set(phases) - {phases.ENDED})
+    assert reachable(phases.SEALING) == {phases.SEALED, phases.ENDING, phases.ENDED}
+    for busy in (phases.SENDING, *reply.IN_FLIGHT):
+        assert not {(busy, reply.Event.TAKE), (busy, reply.Event.DELIVER)} & set(reply.NEXT)
+    for sending in (phases.SENDING, phases.SEALING):  # whatever the sender finds, it can say so
+        assert all(
+            (sending, reply.Event[name]) in reply.NEXT for name in ("SENT", "MUTE", "BREAK", "END")
+        )
 
 
 def test_every_path_ends_runs_at_most_once_and_acknowledges_only_after_a_report():

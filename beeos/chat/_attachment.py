@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import io
-import itertools
 import os
 import re
-from functools import partial
+import sys
+import unicodedata
 from pathlib import Path
-from typing import IO, Any, Dict
+from typing import IO, TYPE_CHECKING, Any, Dict
 from urllib.parse import unquote, urlsplit
 
 from .._net.caller import Caller
-from .._paths import expand
+from .._runtime.paths import expand
 from ..errors import LimitError, ProtocolError
-from ..gateway._files import Files
-from ..gateway._transfer import TIMEOUT, Progress, download, guess_type, stubbornly
 from ..wire import _turns
 from ..wire._types import JsonObject
 
+if TYPE_CHECKING:
+    from ..gateway._transfer import Progress
+
 MAX_READ = 32 << 20
+# On Windows these name a device, in any folder and with any suffix.
+_DEVICE = re.compile(r"(CON|PRN|AUX|NUL|(COM|LPT)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
+_MAX_PATH = 250  # Windows takes 259 characters, and a number may be added
+_SHORTEST_STEM = 8  # is kept however deep the folder lies
 
 
 class Attachment(Dict[str, Any]):
@@ -39,7 +44,12 @@ class Attachment(Dict[str, Any]):
     @property
     def mime_type(self) -> str:
         """Such as "image/png"."""
-        return _turns.file_type(self) or _turns.file_type(self._details()) or guess_type(self.name)
+        stated = _turns.file_type(self) or _turns.file_type(self._details())
+        if stated:
+            return stated
+        from ..gateway._transfer import guess_type
+
+        return guess_type(self.name)
 
     def read(self) -> bytes:
         """The file's bytes. Past 32 MiB this raises LimitError: use `save`."""
@@ -68,33 +78,65 @@ class Attachment(Dict[str, Any]):
 
     def _details(self) -> Any:
         if self._is_url:
-            return {"name": unquote(self._source.partition("?")[0].rpartition("/")[2])}
+            without_query = self._source.partition("?")[0]
+            return {"name": unquote(without_query.rpartition("/")[2])}
+        from ..gateway._files import Files
+
         self._resolved = self._resolved or Files(self._caller).resolve(self._source)
         return self._resolved
 
     def _download(self, file: IO[bytes], progress: Progress | None) -> None:
+        from ..gateway._files import Files
+        from ..gateway._transfer import TIMEOUT, Expected, download_url
+
         if not self._is_url:
-            fetch = partial(Files(self._caller).download, self._source, file, progress=progress)
-            stubbornly(self._caller, fetch)
+            Files(self._caller).download(self._source, file, progress=progress)
             return
         # A sender chose this URL, and plain http is how the machines around us are reached.
         gateway = self._caller.http.services["gateway"][0]
         if urlsplit(self._source).scheme == "http" and gateway.startswith("https"):
             raise ProtocolError("an attachment's URL must be https")
-        fetch = partial(download, self._caller, self._source, file, progress, TIMEOUT)
-        stubbornly(self._caller, fetch)
+        size = self.get("size")
+        expected = Expected(size if isinstance(size, int) else None, self.mime_type)
+        download_url(self._caller, self._source, file, progress, TIMEOUT, expected)
 
 
 def create_file(folder: Path, name: str) -> tuple[Path, IO[bytes]]:
     """Open a new file in `folder`, under a safe form of `name` that no file has yet."""
     folder.mkdir(parents=True, exist_ok=True)
-    last = re.split(r"[/\\]", name)[-1]
-    stem, suffix = os.path.splitext(re.sub(r"[^\w .,()+=@-]", "_", last).strip(". -"))
-    stem, suffix = stem.encode()[:180].decode(errors="ignore") or "attachment", suffix[:16]
-    for number in itertools.count(1):
-        path = folder / f"{stem}{f'-{number}' * (number > 1)}{suffix}"
+    stem, suffix = _safe_name(name)
+    if sys.platform == "win32":
+        stem, suffix = _windows_name(folder, stem, suffix)
+    path, number = folder / f"{stem}{suffix}", 1
+    while True:
         try:
             return path, open(path, "xb")
-        except FileExistsError:
-            continue
-    raise AssertionError
+        except (FileExistsError, PermissionError):  # Windows gives the second for a folder
+            if not os.path.lexists(path):
+                raise
+            number += 1
+            path = folder / f"{stem}-{number}{suffix}"
+
+
+def _safe_name(name: str) -> tuple[str, str]:
+    """A stem and a suffix that name no other folder, hidden file or command-line option."""
+    last_part = re.split(r"[/\\]", name)[-1]
+    plain = "".join(each if _is_safe(each) else "_" for each in last_part).strip(". -")
+    stem, suffix = os.path.splitext(plain)
+    short_stem = stem.encode()[:180].decode(errors="ignore")  # file systems count bytes
+    return short_stem or "attachment", suffix[:16]
+
+
+def _windows_name(folder: Path, stem: str, suffix: str) -> tuple[str, str]:
+    """One that fits a path, names no device, and has no dot or space at its end to be dropped."""
+    rest_of_path = os.path.abspath(folder / suffix).encode("utf-16-le", "replace")
+    room = max(2 * _MAX_PATH - len(rest_of_path), 2 * _SHORTEST_STEM)  # in bytes of UTF-16
+    stem = stem.encode("utf-16-le")[:room].decode("utf-16-le", "ignore").rstrip(". ")
+    if _DEVICE.match(stem):
+        stem = f"_{stem}"
+    return stem, suffix.rstrip(". ")
+
+
+def _is_safe(character: str) -> bool:
+    """Letters, marks and numbers, and the two joiners that Persian and Indic spelling needs."""
+    return unicodedata.category(character)[0] in "LMN" or character in " .,()+=@-\u200c\u200d"

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import uuid
-from typing import Any, Iterator, Mapping, cast
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, cast
 
 from typing_extensions import Literal, get_args
 
-from .._face import core_of
 from .._net.caller import HttpClient, idempotency
 from .._net.scope import PERSISTENT, LeaseSource, Pinned, Scope, in_handler
 from .._net.transport import Transport
-from ..errors import ApiError, ConfigError
+from .._runtime.callbacks import blocking
+from .._runtime.face import core_of
+from .._runtime.threads import call_user_code
+from ..errors import ApiError, ConfigError, LimitError
 from ..wire import _answers, _turns
-from ..wire._json import as_object, need, present
+from ..wire._clip import decode_clipped
+from ..wire._json import MAX_DEPTH, as_object, need, present
 from ..wire._lease import Lease
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES
@@ -27,21 +31,37 @@ from ..wire._types import (
     RealtimeToken,
     Run,
 )
-from ._history import History, all_rows
 from ._reply import Reply
-from ._request import Request
-from ._stream import read_row
+from ._row import read_row
+
+if TYPE_CHECKING:
+    from ._history import History
+    from ._request import Request
 
 
 class Client(HttpClient):
-    """`delivery_key` is needed only by `project_model` and `deliver_cron`."""
+    """`delivery_key` is needed only by `project_model` and `deliver_cron`.
+
+    It is the key, or a function that gives it and is called for each attempt.
+    """
 
     def __init__(
-        self, transport: Transport, leases: LeaseSource, *, delivery_key: str | None = None
+        self,
+        transport: Transport,
+        leases: LeaseSource,
+        *,
+        delivery_key: str | Callable[[], str] | None = None,
     ) -> None:
         super().__init__(transport, leases)
+        if callable(delivery_key):
+            blocking(delivery_key, "delivery_key")
         self._transport, self._delivery_key = transport, delivery_key
-        self._history = History()
+
+    @cached_property
+    def _history(self) -> History:
+        from ._history import History
+
+        return History()
 
     def close(self) -> None:
         """End the threads that sent replies. Left alone, they end after an idle minute."""
@@ -85,8 +105,10 @@ class Client(HttpClient):
 
     def get(self, conversation_id: str, message_id: str) -> Message:
         """One message, as Cloud holds it now."""
-        answer = self._core.call("runtimeConversationMessageGet", conversation_id, message_id)
-        return _answers.message(answer)
+        answer = self._core.request(
+            ROUTES["runtimeConversationMessageGet"], conversation_id, message_id
+        )
+        return _answers.message(decode_clipped(answer.read(), MAX_DEPTH))
 
     def patch(
         self,
@@ -108,6 +130,8 @@ class Client(HttpClient):
 
     def messages(self, conversation_id: str, *, page_size: int | None = None) -> Iterator[Message]:
         """The whole history since its last clear, oldest first. It fetches every page first."""
+        from ._history import all_rows
+
         yield from all_rows(
             lambda at: self.history(conversation_id, cursor=at, limit=page_size or 100)
         )
@@ -117,19 +141,17 @@ class Client(HttpClient):
 
         Gives None for any other kind of row, and for one that has an answer, as a prompt has.
         """
-        conversation_id, instance_id = (
-            _turns.conversation_of(message),
-            self._core.lease().instance_id,
-        )
+        from ._request import Request
+
+        conversation_id = _turns.conversation_of(message)
+        instance_id = self._core.lease().instance_id
+
+        def fetch(cursor: str | None) -> HistoryPage:
+            return self.history_v2(conversation_id, cursor=cursor, limit=100)
 
         def is_answered() -> bool:
             try:
-                return self._history.before(
-                    lambda at: self.history_v2(conversation_id, cursor=at, limit=100),
-                    conversation_id,
-                    message["id"],
-                    0,
-                ).answered
+                return self._history.before(fetch, conversation_id, message["id"], 0).answered
             except ApiError as error:
                 # With no history to go by, a chat message could still be a prompt's.
                 if error.transient or (message["type"] == "chat_message" and error.status != 404):
@@ -139,6 +161,7 @@ class Client(HttpClient):
         def send(type: str, content: JsonObject) -> Message | None:
             if is_answered():
                 return None
+            # The key follows from the request, so two answers that race make one message.
             key = str(uuid.uuid5(uuid.NAMESPACE_URL, f"beeos:answer:{message['id']!r}"))
             return self.send_v2(
                 conversation_id,
@@ -149,12 +172,10 @@ class Client(HttpClient):
                 id=key,
             )
 
-        asks = message.get("type") in _turns.REQUESTS and message.get("sender") != instance_id
-        return (
-            Request(message, self._core, send)
-            if asks and conversation_id and not is_answered()
-            else None
-        )
+        is_request = message.get("type") in _turns.REQUESTS and message.get("sender") != instance_id
+        if not is_request or not conversation_id or is_answered():
+            return None
+        return Request(message, self._transport, self._core, send)
 
     def send_v2(
         self,
@@ -242,14 +263,22 @@ class Client(HttpClient):
     def _pinned(self) -> Client:
         """A client for one reply, which stops with the lease that it began under."""
         scope = self._core.scope
-        pinned, wary = Pinned(scope, self._core.lease()), scope.wary or in_handler(self._core.http)
-        return Client(self._transport, Scope(pinned, scope.stop, PERSISTENT, wary))
+        pinned = Pinned(scope, self._core.lease())
+        detect_proxies = scope.detect_proxies or in_handler(self._core.http)
+        return Client(self._transport, Scope(pinned, scope.stop, PERSISTENT, detect_proxies))
 
     def _page(
         self, operation: str, conversation_id: str, cursor: str | None, limit: int | None
     ) -> HistoryPage:
+        """A page that is too large to read is asked for again, with fewer rows."""
         query = {"cursor": cursor, "limit": None if limit is None else min(max(limit, 1), 100)}
-        return _answers.history_page(self._core.call(operation, conversation_id, query=query))
+        try:
+            data = self._core.request(ROUTES[operation], conversation_id, query=query).read()
+        except LimitError:
+            if query["limit"] == 1:
+                raise
+            return self._page(operation, conversation_id, cursor, min(limit or 100, 100) // 4)
+        return _answers.history_page(decode_clipped(data, MAX_DEPTH + 2))  # the page and its list
 
     def _report_run(self, operation: str, run: Run, **fields: str) -> Any:
         def build(lease: Lease) -> JsonObject:
@@ -264,10 +293,17 @@ class Client(HttpClient):
         return self._core.call(operation, run["conversationId"], build=build, headers=idempotency())
 
     def _keyed(self, operation: str, conversation_id: str, body: Any) -> Any:
-        if not self._delivery_key:
-            raise ConfigError(f"{operation} needs a delivery key: set BEEOS_DELIVERY_KEY")
-        headers = {"X-Runtime-Delivery-Key": self._delivery_key}
-        return self._core.call(operation, conversation_id, body=body, headers=headers)
+        def key_header() -> dict[str, str]:
+            key = self._delivery_key
+            if callable(key):
+                key = call_user_code(key)
+                if not (isinstance(key, str) and key.strip()):
+                    raise ConfigError("the delivery_key function must return the key as text")
+            if not key:
+                raise ConfigError(f"{operation} needs a delivery key: set BEEOS_DELIVERY_KEY")
+            return {"X-Runtime-Delivery-Key": key.strip()}
+
+        return self._core.call(operation, conversation_id, body=body, fresh_headers=key_header)
 
 
 def _create(

@@ -1,41 +1,41 @@
-"""Reading a conversation's history, whichever way Cloud orders its pages. Any thread may call."""
+"""Reading a conversation's history page by page. Any thread may call, and there is no lock here.
+
+A conversation is a list of rows, each with a rising offset. Some rows are turns: what the user
+said, and the agent's finished replies, unless they are empty. The question is always "which turns
+came before this row, and does anything answer it?" The place where "before" ends is
+called the cut.
+
+Cloud gives the rows in pages, and does not say in which order the pages come. So a walk through
+them works that out from its first two, and later walks know it. It decides when a walk may stop:
+
+- Newest first, it goes back past the cut until it has enough turns, or meets what is remembered.
+- Oldest first, it goes forward until it has seen the row and its answer. It begins at the
+  remembered cursor, or else at the very start.
+
+A row changes only while it is a reply that is still streaming. All that lies below both the cut
+and the first such reply is therefore settled, and `_history_cache` keeps it for the next walk.
+Clearing a conversation changes the version on its pages, and a walk that sees this starts again.
+"""
 
 from __future__ import annotations
 
+import enum
 import math
-import threading
-from collections import OrderedDict
+from functools import partial
 from typing import Callable, Iterator, NamedTuple, Optional, TypeVar
 
 from ..errors import ApiError, ProtocolError
 from ..wire import _turns
 from ..wire._json import decode, encode
 from ..wire._types import HistoryPage, Message
+from ._history_cache import Cache, Settled, those_that_fit
 
-MAX_REMEMBERED = 8 << 20  # bytes, for all conversations together
 _LEAST_TURNS = 50  # that are remembered of one conversation
 _STREAMING_WITHIN = 100  # rows. An open reply further back is taken for abandoned.
+_NOT_SEEN = math.inf  # as an offset, it lies after every row
 
 _T = TypeVar("_T")
 Fetch = Callable[[Optional[str]], HistoryPage]  # a page, by its cursor
-
-
-class _Cleared(ProtocolError):
-    """The conversation was cleared between two pages."""
-
-
-class _Known(NamedTuple):
-    """The newest turns up to an offset, below which no row will change."""
-
-    version: object = None
-    turns: tuple[bytes, ...] = ()  # rows as JSON, oldest first
-    up_to: int = -1
-    whole: bool = True  # there is no earlier turn
-    cursor: str | None = None  # of the page after them, if pages come oldest first
-
-    @property
-    def size(self) -> int:
-        return 512 + len(self.cursor or "") + sum(len(turn) + 64 for turn in self.turns)
 
 
 class Past(NamedTuple):
@@ -43,114 +43,231 @@ class Past(NamedTuple):
     answered: bool
 
 
+class _StartAgain(ProtocolError):
+    """What was read or remembered so far is of no use."""
+
+
+class _Order(enum.Enum):
+    UNKNOWN = enum.auto()
+    NEWEST_FIRST = enum.auto()
+    OLDEST_FIRST = enum.auto()
+
+
+class _PageStart(NamedTuple):
+    offset: int  # the lowest on the page
+    cursor: str | None  # that fetched the page
+
+
 def all_rows(fetch: Fetch) -> list[Message]:
+    """Every row since the last clear, oldest first."""
+
     def read() -> list[Message]:
-        rows = {row["id"]: row for _, page in _pages(fetch, None, None) for row in page["messages"]}
+        rows = {row["id"]: row for _, page in _pages(fetch) for row in page["messages"]}
         return sorted(rows.values(), key=_offset)
 
-    return _twice(read)
+    return _again_if_cleared(read)
 
 
 class History:
     """Remembers enough of each conversation to read only its end the next time."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # guards the two below
-        self._known: OrderedDict[str, _Known] = OrderedDict()  # the least recently used first
-        self._size = 0
+        self._cache = Cache()
+        self._order = _Order.UNKNOWN  # as the last walk of two pages or more found it
 
     def before(self, fetch: Fetch, conversation_id: str, row_id: str, limit: int) -> Past:
         """The last `limit` turns before a user's row, and whether anything answers that row."""
-        known = self._known.get(conversation_id)
-        found = None
-        if known and (known.whole or len(known.turns) >= limit):
-            try:
-                found = _read_back(fetch, known, row_id, limit)
-            except (_Cleared, ApiError) as error:  # the cursor may have expired
-                if error.transient:
-                    raise
-        past, known = found or _twice(lambda: _read_back(fetch, _Known(), row_id, limit))
-        with self._lock:
-            before = self._known.pop(conversation_id, None)
-            self._known[conversation_id] = known
-            self._size += known.size - (before.size if before else 0)
-            while self._size > MAX_REMEMBERED:
-                self._size -= self._known.popitem(last=False)[1].size
-        return past
+        keep = max(limit, _LEAST_TURNS)
+        settled = self._cache.get(conversation_id)
+        walk = None
+        if settled and settled.has_last(limit):
+            walk = self._go_on(fetch, _Walk(settled, self._order, row_id, keep))
+        if walk is None or not walk.has_last(limit):
+            walk = self._from_scratch(fetch, partial(_Walk, Settled(), self._order, row_id, keep))
+        self._cache.put(conversation_id, walk.now_settled(limit))
+        return Past(walk.last_turns(limit), walk.answered)
 
+    def read_to_the_end(self, fetch: Fetch, conversation_id: str, row_id: str) -> None:
+        """Fetch the pages with a user's row and all later rows, and few others."""
+        new_walk = partial(_Walk, order=self._order, row_id=row_id, keep=_LEAST_TURNS, to_end=True)
+        settled = self._cache.get(conversation_id)
+        walk = self._go_on(fetch, new_walk(settled)) if settled else None
+        if walk is None or not walk.found_row:
+            walk = self._from_scratch(fetch, partial(new_walk, Settled()))
+        self._cache.put(conversation_id, walk.now_settled(0))
 
-def _read_back(fetch: Fetch, known: _Known, row_id: str, limit: int) -> tuple[Past, _Known]:
-    keep = max(limit, _LEAST_TURNS)
-    rows: dict[str, Message] = {}  # those that are turns, or may become turns
-    starts: list[tuple[int, str | None]] = []  # each page's lowest offset, and its cursor
-    own = answer = math.inf  # the offsets of the row, and of what answers it
-    newest_first, whole, highest = False, known.whole, known.up_to
-    for cursor, page in _pages(fetch, known.cursor, known.version):
-        version, offsets = _version(page), [_offset(row) for row in page["messages"]]
-        for row, offset in zip(page["messages"], offsets):
-            if row["id"] == row_id:
-                own = offset
-            elif row.get("reply_to") == row_id and row.get("type") in _turns.ANSWERS:
-                answer = min(answer, offset)
-            elif offset > known.up_to and (_turns.role(row) or row.get("state") == "streaming"):
-                rows[row["id"]] = row
-        if offsets:
-            at_the_top = page["has_more"] and str(offsets[-1]) == page.get("latest_offset")
-            newest_first |= (at_the_top and not cursor) or bool(
-                starts and offsets[0] < starts[-1][0]
-            )
-            starts.append((offsets[0], cursor))
-            highest = max(highest, offsets[-1])
-        if min(own, answer) <= known.up_to:  # an earlier row than last time, so start afresh
-            raise _Cleared("the row lies before what is remembered")
-        cut = min(own, answer)
-        earlier = sorted((row for row in rows.values() if _offset(row) < cut), key=_offset)
-        turns = [row for row in earlier if _turns.role(row)]
-        if newest_first and cut < math.inf:
-            if offsets and offsets[0] <= known.up_to + 1:
+    def _go_on(self, fetch: Fetch, walk: _Walk) -> _Walk | None:
+        """Walk on from what is remembered. None if that is of no use."""
+        try:
+            return self._read(fetch, walk)
+        except (_StartAgain, ApiError) as error:  # the cursor may have expired
+            if error.transient:
+                raise
+            return None
+
+    def _from_scratch(self, fetch: Fetch, new_walk: Callable[[], _Walk]) -> _Walk:
+        return _again_if_cleared(lambda: self._read(fetch, new_walk()))
+
+    def _read(self, fetch: Fetch, walk: _Walk) -> _Walk:
+        for cursor, page in _pages(fetch, walk.settled.cursor, walk.settled.version):
+            walk.add(cursor, page)
+            if walk.is_done():
                 break
-            if len(turns) >= keep and page["has_more"]:
-                known, whole = _Known(), False
-                break
-        elif not newest_first:
-            for row in turns[:-keep] if len(starts) > 1 else ():  # a long walk holds only its end
-                del rows[row["id"]]
-                known, whole = known._replace(turns=()), False
-            if max(own, answer) < math.inf and (len(starts) > 1 or cursor or not page["has_more"]):
-                break
-
-    cut = min(own, answer, highest + 1)
-    ordered = [*map(decode, known.turns), *sorted(rows.values(), key=_offset)]
-    asked = {row["id"] for row in ordered if _offset(row) < cut}
-    # Cloud may open the reply to an earlier prompt only after this one was sent.
-    past = [r for r in ordered if _offset(r) < cut or _replies_to(r, asked)]
-    open_since = [_offset(row) for row in past if row.get("state") == "streaming"]
-    up_to = int(min([cut, *(at for at in open_since if at >= cut - _STREAMING_WITHIN)])) - 1
-    settled = [encode(row) for row in past if _turns.role(row) and _offset(row) <= up_to]
-    resume = [at for lowest, at in starts if lowest <= up_to + 1 and not newest_first]
-    turns = [row for row in past if _turns.role(row)]
-    return Past(turns[-limit:] if limit else [], answer < math.inf), _Known(
-        version,
-        tuple(settled[-keep:]),
-        up_to,
-        whole and len(settled) <= keep,
-        resume[-1] if resume else known.cursor,
-    )
+        if walk.order is not _Order.UNKNOWN:
+            self._order = walk.order
+        return walk
 
 
-def _replies_to(row: Message, asked: set[str]) -> bool:
-    return row.get("type") == "agent_reply" and str(row.get("reply_to")) in asked
+class _Walk:
+    """What one pass through the pages has found, on top of what was settled. It does no I/O."""
+
+    def __init__(
+        self, settled: Settled, order: _Order, row_id: str, keep: int, *, to_end: bool = False
+    ) -> None:
+        self.settled, self._row_id, self._keep = settled, row_id, keep
+        self._version, self._to_end = settled.version, to_end
+        self.order = _Order.OLDEST_FIRST if settled.cursor else order
+        self._starts: list[_PageStart] = []  # of the pages that had rows, as they came
+        self._has_more = True
+        self._rows: dict[str, Message] = {}  # the new ones that are turns, or may become turns
+        self._row_at = self._answer_at = _NOT_SEEN
+        self._highest = settled.up_to
+        self._dropped_turns = False
+
+    # Taking pages in.
+
+    def add(self, cursor: str | None, page: HistoryPage) -> None:
+        self._version, self._has_more = _version(page), page["has_more"]
+        if not page["messages"]:
+            return
+        self._learn_order(page)
+        self._starts.append(_PageStart(_offset(page["messages"][0]), cursor))
+        for row in page["messages"]:
+            self._add_row(row)
+        if self._cut <= self.settled.up_to:
+            raise _StartAgain("the row lies before what is remembered")
+        if self.order is _Order.OLDEST_FIRST:
+            for row in self._new_turns()[: -self._keep]:  # a long walk holds only its end
+                del self._rows[row["id"]]
+                self._dropped_turns = True
+
+    def _learn_order(self, page: HistoryPage) -> None:
+        """Only two pages show it: `latest_offset` may be no more than the page's own last."""
+        if self._starts:
+            went_back = _offset(page["messages"][0]) < self._starts[0].offset
+            self.order = _Order.NEWEST_FIRST if went_back else _Order.OLDEST_FIRST
+
+    def _add_row(self, row: Message) -> None:
+        offset = _offset(row)
+        self._highest = max(self._highest, offset)
+        if row["id"] == self._row_id:
+            self._row_at = offset
+        elif row.get("reply_to") == self._row_id and row.get("type") in _turns.ANSWERS:
+            self._answer_at = min(self._answer_at, offset)
+        elif offset > self.settled.up_to and (_turns.is_turn(row) or _is_streaming(row)):
+            self._rows[row["id"]] = row
+
+    # Knowing when to stop.
+
+    def is_done(self) -> bool:
+        if self.order is _Order.OLDEST_FIRST:
+            return self._row_at != _NOT_SEEN and self.answered and not self._to_end
+        if self.order is _Order.NEWEST_FIRST and self.found_row:
+            return self._met_settled() or len(self._new_turns()) >= self._keep
+        return False
+
+    def _met_settled(self) -> bool:
+        """Whether no unread row is left between what was settled and what was read."""
+        if self.order is not _Order.NEWEST_FIRST or not self._has_more:
+            return True
+        return self._starts[-1].offset <= self.settled.up_to + 1
+
+    def _new_turns(self) -> list[Message]:
+        cut = self._cut
+        turns = [row for row in self._rows.values() if _offset(row) < cut and _turns.is_turn(row)]
+        return sorted(turns, key=_offset)
+
+    @property
+    def _cut(self) -> int:
+        """The offset of the row or its answer. While neither is seen, every row counts."""
+        return int(min(self._row_at, self._answer_at, self._highest + 1))
+
+    # The results.
+
+    @property
+    def found_row(self) -> bool:
+        """Whether the row was seen, or its answer, which stands in for it."""
+        return self._row_at != _NOT_SEEN or self.answered
+
+    @property
+    def answered(self) -> bool:
+        return self._answer_at != _NOT_SEEN
+
+    def has_last(self, limit: int) -> bool:
+        """False if the row lies among the turns that were counted on to follow the settled ones."""
+        return not self.settled.ahead or self._is_whole() or len(self.last_turns(limit)) == limit
+
+    def last_turns(self, limit: int) -> list[Message]:
+        turns = [row for row in self._past() if _turns.is_turn(row)]
+        return turns[-limit:] if limit else []
+
+    def now_settled(self, limit: int) -> Settled:
+        """If the last `limit` turns are too large to remember, it ends where they begin."""
+        past, cut = self._past(), self._cut
+        streaming = [_offset(row) for row in past if _is_streaming(row)]
+        may_change = [offset for offset in streaming if offset >= cut - _STREAMING_WITHIN]
+        up_to = min([cut, *may_change]) - 1
+        turns = [row for row in past if _turns.is_turn(row) and _offset(row) <= up_to]
+        kept, ahead = self._to_remember(turns), 0
+        if len(kept) < len(wanted := turns[-limit:] if limit else []):
+            up_to = max(_offset(wanted[0]) - 1, self.settled.up_to)
+            ahead = sum(_offset(row) > up_to for row in turns)
+            turns = turns[: len(turns) - ahead]
+            kept = self._to_remember(turns)
+        return Settled(
+            version=self._version,
+            up_to=up_to,
+            turns=kept,
+            whole=self._is_whole() and len(kept) == len(turns),
+            cursor=self._cursor_for(up_to + 1),
+            ahead=ahead,
+        )
+
+    def _to_remember(self, turns: list[Message]) -> tuple[bytes, ...]:
+        return those_that_fit(encode(row) for row in reversed(turns[-self._keep :]))
+
+    def _is_whole(self) -> bool:
+        return self.settled.whole and not self._has_gap()
+
+    def _past(self) -> list[Message]:
+        """The rows before the cut and the replies to them, oldest first."""
+        remembered = [] if self._has_gap() else [decode(turn) for turn in self.settled.turns]
+        rows, cut = remembered + sorted(self._rows.values(), key=_offset), self._cut
+        earlier = {row["id"] for row in rows if _offset(row) < cut}
+        # Cloud may open the reply to an earlier prompt only after this one was sent.
+        return [row for row in rows if row["id"] in earlier or _replies_to(row, earlier)]
+
+    def _has_gap(self) -> bool:
+        """Whether turns may be missing between the remembered ones and the new ones."""
+        return self._dropped_turns or not self._met_settled()
+
+    def _cursor_for(self, offset: int) -> str | None:
+        """Where a later walk must begin in order to see this offset."""
+        if self.order is _Order.NEWEST_FIRST:
+            return None
+        cursors = [start.cursor for start in self._starts if start.offset <= offset]
+        return cursors[-1] if cursors else self.settled.cursor
 
 
 def _pages(
-    fetch: Fetch, cursor: str | None, version: object
+    fetch: Fetch, cursor: str | None = None, version: object = None
 ) -> Iterator[tuple[str | None, HistoryPage]]:
-    """Each page with the cursor that fetched it."""
+    """Each page with the cursor that fetched it. Every request for history is made here."""
     seen = {cursor}
     while True:
         page = fetch(cursor)
         if version not in (None, _version(page)):
-            raise _Cleared("the conversation is being cleared while it is read")
+            raise _StartAgain("the conversation is being cleared while it is read")
         version = _version(page)
         yield cursor, page
         if not page["has_more"]:
@@ -161,11 +278,19 @@ def _pages(
         seen.add(cursor)
 
 
-def _twice(read: Callable[[], _T]) -> _T:
+def _again_if_cleared(read: Callable[[], _T]) -> _T:
     try:
         return read()
-    except _Cleared:
+    except _StartAgain:
         return read()
+
+
+def _replies_to(row: Message, ids: set[str]) -> bool:
+    return row.get("type") == "agent_reply" and str(row.get("reply_to")) in ids
+
+
+def _is_streaming(row: Message) -> bool:
+    return row.get("state") == "streaming"
 
 
 def _version(page: HistoryPage) -> object:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import get_args
 
-from .._face import Face, core_of
 from .._net.caller import HttpClient
+from .._runtime.face import Face, core_of
 from ..errors import BeeOSError, ConfigError
-from ..gateway._files import Files
-from ..gateway._transfer import Source
 from ..wire import _assumed
 from ..wire._types import FilePart, Message, Part, StopReason
 from ._stream import Stream
-from ._tool import Tool
+
+if TYPE_CHECKING:
+    from ..gateway._transfer import Source
+    from ._tool import Tool
 
 
 class Reply(Face[Stream]):
@@ -39,8 +40,7 @@ class Reply(Face[Stream]):
 
     def write(self, text: str) -> None:
         """Add text. This waits for the network only while over 1 MiB is unsent."""
-        with self._core.editing() as draft:
-            draft.append(text)
+        self._core.write(text)
 
     def set_body(self, text: str) -> None:
         """Replace all the text."""
@@ -64,12 +64,16 @@ class Reply(Face[Stream]):
 
     def tool(self, name: str, arguments: Any = None) -> Tool:
         """Show a tool in use: `with reply.tool(name, arguments) as tool: tool.result(x)`."""
+        from ._tool import Tool
+
         return Tool(self._core, name, arguments)
 
     def attach(
         self, source: Source, *, name: str | None = None, mime_type: str | None = None
     ) -> int:
         """Upload a path, bytes or an open file, which waits for Cloud, and add it as a part."""
+        from ..gateway._files import Files
+
         size = 0
 
         def count(done: int, total: int | None) -> None:

@@ -1,49 +1,54 @@
-"""The sending side of a reply. Any thread may write; one patch is in flight at a time.
+"""The sending side of a reply. It carries out the phases of `_reply_state`.
 
-A sender thread takes whatever has gathered since its last patch. The ending is sent by the
-thread that asks for it.
+Three kinds of thread come here. Writers, which may be any threads, change the draft. Sender
+threads run jobs, and each job makes one try at one patch, with whatever has gathered since the
+last. Between jobs no thread waits: `_pace` says when the next is due, and `Senders` keeps the
+timer. The ending is sent by the thread that calls `deliver`.
+
+One lock guards the phase, the draft and all else that changes. It is never held during a request.
+The senders take their own locks inside this one.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
-import os
 import threading
-from typing import Iterator
+import uuid
+from typing import Iterator, NamedTuple
 
-from .. import backoff
-from .._net.caller import Caller, ForeignAnswer, idempotency, may_pass
-from .._net.clock import steady
-from .._net.scope import ONCE, PERSISTENT
-from .._threads import Stop
-from ..errors import ApiError, BeeOSError, Cancelled, LeaseLost, ProtocolError, ReplyClosed
-from ..wire import _answers, _assumed
+from .._net.caller import Caller, idempotency, is_temporary, is_worth_repeating
+from .._net.scope import PERSISTENT
+from .._runtime.clock import steady
+from .._runtime.forks import Birthplace
+from .._runtime.threads import WatchedEvent, on_event_loop, warn_if_on_event_loop
+from ..errors import ApiError, BeeOSError, Cancelled, LeaseLost, ReplyClosed
+from ..wire import _assumed
 from ..wire._assumed import Ending
-from ..wire._json import decode
-from ..wire._routes import ROUTES
 from ..wire._types import JsonObject, Message, MessagePatch, Run
 from ._draft import Draft
+from ._pace import Pace
+from ._reply_state import IN_FLIGHT, NEXT, STREAMING, Event, Phase
+from ._row import Row
 
 log = logging.getLogger("beeos.chat")
 
 _MAX_UNSENT = 1 << 20  # past this many bytes, `write` waits for the network
-_MAX_MISMATCHES = 5
-_PATCH = ROUTES["runtimeConversationMessagePatch"]
-_ENDLESS = backoff.BackoffPolicy(math.inf, 50, 5_000, 2, budget_ms=2**62)
+_PATIENCE = 30.0  # seconds for a patch outside a harness. Inside one, the lease is the limit.
+_AT_ONCE, _NEVER = -math.inf, math.inf
 
 
-def read_row(caller: Caller, conversation_id: str, message_id: str) -> Message:
-    """One try at a row whose parts can be sent back without a digit changing."""
-    route = ROUTES["runtimeConversationMessageGet"]
-    answer = caller.request(route, conversation_id, message_id, retry=ONCE)
-    try:
-        return _answers.message(decode(answer.read(), exact=True))
-    except ProtocolError:
-        if caller.scope.wary:
-            raise ForeignAnswer(route.operation, answer.status) from None
-        raise
+class _Request(NamedTuple):
+    patch: MessagePatch
+    headers: dict[str, str]  # with the Idempotency-Key, which is the same at every try
+
+
+def _idempotency_keys() -> Iterator[dict[str, str]]:
+    """UUIDs that differ in their last digits. Each new random one would cost a thread switch."""
+    stem = str(uuid.uuid4())[:-8]
+    return (idempotency(f"{stem}{number:08x}") for number in itertools.count())
 
 
 class Stream:
@@ -51,32 +56,38 @@ class Stream:
 
     def __init__(self, caller: Caller, ids: tuple[str, str], row: Message | None) -> None:
         self._caller, self.ids = caller, ids  # of the conversation and the message
-        self._run: Run | None = None
-        self._pid = os.getpid()
-        self._delivering = threading.Lock()  # held while the ending is sent
-        self._sealed = Stop()  # ends the sender's retries, so that the ending can take over
-        self._changed = threading.Condition(threading.Lock())  # guards all below
+        self._row = Row(caller, ids)
+        self._birthplace = Birthplace()
+        self._sealed = WatchedEvent()  # ends an upload for this reply
+        self._senders = caller.http.senders
+        self._lock = threading.Lock()  # guards all below
+        self._changed = threading.Condition(self._lock)
         self._draft = Draft(row)
         self.ending = _assumed.ending_of(row) if row else None  # decided, maybe not yet sent
-        self.ended = self.ending is not None  # Cloud has an ending, ours or not, or will take none
-        self.left_open: BeeOSError | None = None  # why it will take none
-        self._error: BeeOSError | None = None  # why the sender gave up
-        self._sending = self._muted = False
-        self._flushing = self._mismatches = 0
-        self._retry_at = 0.0  # the end of Cloud's last Retry-After
+        self._phase = Phase.ENDED if self.ending else Phase.IDLE
+        self._pace = Pace(
+            self._senders.interval, math.inf if caller.scope.detect_proxies else _PATIENCE
+        )
+        self._keys = _idempotency_keys()
+        self._job_at = _NEVER  # the moment for which a sender has been asked
+        self._request: _Request | None = None  # taken from the draft, and not yet answered
+        self._error: BeeOSError | None = None  # why the sender stopped; writers get it
+        self.first_text_at: float | None = None  # when Cloud had stored that
+        self.left_open: BeeOSError | None = None  # why Cloud takes no ending
+
+    @property
+    def ended(self) -> bool:
+        return self._phase is Phase.ENDED
 
     @property
     def text(self) -> str:
-        with self._changed:
+        with self._lock:
             return self._draft.body.decode()
 
     @property
     def shows_nothing(self) -> bool:
-        return self._draft.shows_nothing
-
-    @property
-    def parts_room(self) -> int:
-        return self._draft.parts.room
+        with self._lock:
+            return self._draft.shows_nothing
 
     def caller_while_open(self) -> Caller:
         """For calls that serve this reply, and end when it does."""
@@ -84,202 +95,293 @@ class Stream:
 
     def belongs_to(self, run: Run) -> None:
         """Name the run that a clear's proof is checked against."""
-        self._run = run
+        self._row.run = run
+
+    # Writing
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Draft]:
+        """Lend the draft under the lock, and see that what changed is sent."""
         self._check_process()
         self._caller.lease()
-        with self._changed:
-            while self._draft.unsent > _MAX_UNSENT and self._sending and not self.ending:
-                self._changed.wait()
-            if self._error:
-                raise self._error
-            if self.ending:
-                raise ReplyClosed(f"the reply has ended as {self.ending.state}")
+        with self._lock:
+            self._wait_until_writable()
             yield self._draft
-            if self._sending:
-                self._changed.notify_all()  # it may be waiting for the parts to be due
-            elif self._draft.changed and not self._muted:
-                self._sending = True
-                self._caller.http.senders.submit(self._keep_sending)
+            self._send_soon()
+
+    def write(self, text: str) -> None:
+        """`editing` to add text, written out because it runs for every token."""
+        self._check_process()
+        self._caller.lease()
+        with self._lock:
+            self._wait_until_writable()
+            self._draft.append(text)
+            self._send_soon()
+
+    def _wait_until_writable(self) -> None:
+        """Under the lock. Raises if the reply takes no more."""
+        while self._draft.unsent > _MAX_UNSENT and self._phase in STREAMING:
+            if on_event_loop():
+                break  # it must never wait. The limit on a whole reply bounds what gathers.
+            self._changed.wait()
+        if self._error:
+            raise self._error
+        if self.ending:
+            raise ReplyClosed(f"the reply has ended as {self.ending.state}")
 
     def add_last(self, text: str) -> None:
         """Add text that can travel with the ending."""
-        with self._changed:
+        self._check_process()
+        with self._lock:
             if self.ending is None:
                 self._draft.append(text)
 
     def flush(self) -> None:
+        """Wait until no sender has work left, and raise the error that stopped one."""
+        warn_if_on_event_loop("reply.flush()")
         self._check_process()
-        with self._changed:
-            self._flushing += 1
-            self._changed.notify_all()
-            try:
-                self._changed.wait_for(lambda: not self._sending)
-            finally:
-                self._flushing -= 1
+        with self._lock:
+            while self._phase in STREAMING or self._phase is Phase.SEALING:
+                self._draft.parts.hurry()
+                self._send_soon(at_once=True)
+                self._changed.wait()
             if self._error:
                 raise self._error
 
     def seal(self, ending: Ending) -> None:
         """Take no more writes. The first ending stands."""
         self._check_process()
-        with self._changed:
+        with self._lock:
             if self.ending is None:
                 self.ending = ending
-                self._draft.finish()
-            self._changed.notify_all()
+                self._draft.finish(ending)
+                self._move(Event.SEAL)
+                self._senders.withdraw(self._send_one)
         self._sealed.set()
+
+    def snapshot(self) -> JsonObject:
+        """What `restore` needs to send this ending from another process."""
+        with self._lock:
+            return {"ending": self.ending, **self._draft.snapshot()}
+
+    def restore(self, saved: JsonObject) -> None:
+        with self._lock:
+            self._draft.restore(saved)
+        self.seal(Ending(*saved["ending"]))
+
+    # Sending, while the reply is open
+
+    def _send_soon(self, *, at_once: bool = False) -> None:
+        """Under the lock. Ask for a sender, or for an earlier one than was asked for."""
+        at_once = at_once or self._draft.is_urgent
+        if self._job_at <= self._pace.next_at and not at_once:
+            return  # as for most tokens: a sender is coming as soon as the pace allows
+        if self._phase is Phase.IDLE and self._draft.changed:
+            self._move(Event.WRITE)
+        if self._phase is not Phase.WAITING:
+            return
+        if at_once:
+            self._ask_for_sender(_AT_ONCE)
+        else:
+            self._ask_for_sender(max(self._pace.next_at, self._draft.due))
+
+    def _ask_for_sender(self, moment: float) -> None:
+        if moment >= self._job_at:
+            return
+        self._job_at = moment
+        if moment == _AT_ONCE:
+            self._senders.withdraw(self._send_one)
+            self._senders.at_once.submit(self._send_one)
+        else:
+            self._senders.in_turn(self._send_one, moment)
+
+    def _send_one(self) -> None:
+        """A sender's job."""
+        began = steady()
+        with self._lock:
+            if began < self._job_at or not self._move(Event.TAKE):
+                return  # another job came first
+            self._job_at = _NEVER
+        failure: BeeOSError | None = None
+        try:
+            event = self._try_patch(began)
+        except ReplyClosed as error:
+            event, failure = Event.END, error
+        except Exception as error:
+            event = Event.BREAK
+            failure = error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
+        with self._lock:
+            self._error = failure
+            self._move(event)
+            self._send_soon()
+            if self._phase is Phase.RETRYING:
+                self._ask_for_sender(self._pace.next_at)
+        if self._caller.stop.is_set():
+            self._stop_retrying()
+
+    def _try_patch(self, began: float) -> Event:
+        """Try the last patch again if it failed, and otherwise a new one."""
+        try:
+            if self._needs_inherited_parts():
+                self._inherit_parts(self._row.read())
+            with self._lock:
+                if not self._request and (patch := self._draft.take_patch(steady())):
+                    self._request = _Request(patch, next(self._keys))
+            if not self._request:
+                return Event.SENT
+            self._row.patch(*self._request)
+        except BeeOSError as error:
+            with self._lock:
+                will_retry = is_worth_repeating(error) and self._pace.failed(error, steady())
+            if not will_retry:
+                return Event.MUTE if self._refused(error) == "clearing" else Event.SENT
+            self._caller.log_outage(self._pace.failures, self._pace.next_at - steady(), error)
+            return Event.RETRY
+        with self._lock:
+            self._confirm()
+            self._pace.passed(began, steady())
+        return Event.SENT
+
+    def _stop_retrying(self) -> None:
+        """The lease is lost or the transport closed, so a wait for the next try is in vain."""
+        with self._lock:
+            if self._phase is Phase.RETRYING:
+                self._error = Cancelled("stopped while waiting to retry")
+                self._move(Event.BREAK)
+                self._senders.withdraw(self._send_one)
+
+    # Ending
 
     def deliver(self, *, last_try: bool = False) -> None:
         """Bring Cloud to the sealed ending, or else to a failure with as much as it takes.
 
         It raises the first refusal. After a failure that may pass, it can be called again.
         """
-        with self._delivering:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._sending)
-            if self.ended:
+        with self._lock:
+            self._changed.wait_for(lambda: self._phase not in IN_FLIGHT)
+            if not self._move(Event.DELIVER):
                 return
+            self._take_back()
+        event = Event.POSTPONE
+        try:
             self._honour_retry_after()
             refusal = self._send_rest(last_try)
-            for drop in (self._draft.parts.revert, self._draft.drop_all) if refusal else ():
-                self.ending = _assumed.FAILED
-                drop()
-                self.left_open = self._send_rest(last_try)
-                if not self.left_open:
-                    break
-            self.ended = True
             if refusal:
-                raise refusal
-
-    def snapshot(self) -> JsonObject:
-        """What `restore` needs to send this ending from another process."""
-        with self._changed:
-            return {"ending": self.ending, **self._draft.snapshot()}
-
-    def restore(self, saved: JsonObject) -> None:
-        self._draft.restore(saved)
-        self.seal(Ending(*saved["ending"]))
-
-    def _check_process(self) -> None:
-        if self._pid != os.getpid():
-            raise LeaseLost("a reply cannot be written from a forked process")
-
-    def _keep_sending(self) -> None:
-        stop, failure = self._caller.scope.stop or self._caller.http.closing, None
-        stop.watchers.add(self._sealed.set)
-        policy = _ENDLESS if self._caller.scope.wary else PERSISTENT
-        try:
-            while patch := self._next_patch(policy):
-                self._send(patch, policy, self._sealed)
-            return
-        except Exception as error:
-            failure = error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
+                self._end_with_less(last_try)
+            event = Event.END
         finally:
-            stop.watchers.discard(self._sealed.set)
-        with self._changed:
-            handed_over = isinstance(failure, Cancelled) and self.ending
-            self._error, self._sending = None if handed_over else failure, False
-            self._changed.notify_all()
-
-    def _next_patch(self, policy: backoff.BackoffPolicy) -> MessagePatch | None:
-        """Wait until there is one. With None, the sender's work is over."""
-        while True:
-            self._inherit(policy, self._sealed)
-            with self._changed:
-                self._changed.notify_all()
-                if self.ending or self._muted or not self._draft.changed:
-                    self._sending = False
-                    return None
-                if patch := self._draft.take_patch(math.inf if self._flushing else steady()):
-                    return patch
-                if self._draft.parts.inherited is not None:
-                    self._changed.wait(self._draft.parts.due - steady())
-
-    def _inherit(self, policy: backoff.BackoffPolicy | None, stop: threading.Event | None) -> None:
-        """Parts are replaced whole, so those that are there must be read before ours go out."""
-        if self._draft.parts.changed and self._draft.parts.inherited is None:
-            row = self._caller.persist(lambda: read_row(self._caller, *self.ids), policy, stop)
-            with self._changed:
-                self._draft.parts.inherit(row.get("parts", []))
-                if self.ending:
-                    self._draft.finish()
+            with self._lock:
+                self._move(event)
+        if refusal:
+            raise refusal
 
     def _honour_retry_after(self) -> None:
-        scope, wait = self._caller.scope, self._retry_at - steady()
-        if 0 < wait <= ((scope.retry or PERSISTENT).budget_ms or 0) / 1000:
-            (scope.stop or self._caller.http.closing).wait(wait)
+        scope, wait = self._caller.scope, self._row.retry_at - steady()
+        budget_ms = (scope.retry or PERSISTENT).budget_ms or 0
+        if 0 < wait <= budget_ms / 1000:
+            self._caller.stop.wait(wait)
 
     def _send_rest(self, last_try: bool) -> BeeOSError | None:
         """Send what is unsent, and the ending. Gives the error if Cloud will never take them."""
         assert self.ending
         try:
-            self._inherit(None, None)
-            while True:
-                patch = self._draft.take_ending(self.ending, whole=self._muted)
-                if self._send(patch, None, None) and "state" in patch:
-                    return None
+            if self._needs_inherited_parts():
+                self._inherit_parts(self._caller.persist(self._row.read))
+            while not self._send_toward(self.ending):
+                pass
+            return None
         except ReplyClosed:
             return None
         except (LeaseLost, Cancelled):
             raise
         except BeeOSError as error:
-            if may_pass(error) and (error.status == 429 or not last_try):
+            if is_temporary(error) and (error.status == 429 or not last_try):
                 raise
             return error
 
-    def _send(
-        self,
-        patch: MessagePatch,
-        policy: backoff.BackoffPolicy | None,
-        stop: threading.Event | None,
-    ) -> bool:
-        """False if Cloud refused the patch in a way that the next one mends."""
-        headers = idempotency()
+    def _send_toward(self, ending: Ending) -> bool:
+        """Send the next patch, however many tries it takes. True once the ending has passed."""
+        with self._lock:
+            request = self._request = _Request(self._draft.take_ending(ending), next(self._keys))
         try:
-            self._caller.persist(lambda: self._attempt(patch, headers), policy, stop)
+            self._caller.persist(lambda: self._row.patch(*request))
         except BeeOSError as error:
-            refusal = _assumed.patch_refusal(error) if isinstance(error, ApiError) else None
-            with self._changed:
-                self._draft.resend(patch, had_no_effect=refusal == "too large")
-                if refusal == "too large" and self._draft.send_less(patch):
-                    return False
-            if refusal in ("ended", "closed"):
-                self.ended, self.left_open = True, error if refusal == "closed" else None
-                raise ReplyClosed(f"Cloud has ended the reply ({error})") from None
-            if refusal == "clearing" and not self._muted:
-                self._mute(getattr(error, "metadata", None))
-            elif refusal == "mismatch" and self._mismatches < _MAX_MISMATCHES:
-                self._mismatches += 1
-            else:
-                raise
+            self._refused(error)
             return False
-        if "body_append" in patch:
-            self._mismatches = 0
-        if "parts" in patch:
-            self._draft.parts.confirm(patch["parts"])
+        with self._lock:
+            self._confirm()
+        return "state" in request.patch
+
+    def _end_with_less(self, last_try: bool) -> None:
+        """Cloud refused the content. Fail the reply without our parts, or else with nothing."""
+        for give_up in (self._draft.parts.revert, self._draft.drop_all):
+            with self._lock:
+                self.ending = _assumed.FAILED
+                give_up()
+            refusal = self._send_rest(last_try)
+            if not refusal:
+                return
+        with self._lock:
+            self.left_open = refusal
+
+    # What sending and ending share
+
+    def _needs_inherited_parts(self) -> bool:
+        """Parts are replaced whole, so those that are there must be read before ours go out."""
+        with self._lock:
+            return self._draft.parts.needs_inherited
+
+    def _inherit_parts(self, row: Message) -> None:
+        with self._lock:
+            self._draft.parts.inherit(row.get("parts", []))
+            if self.ending:
+                self._draft.finish(self.ending)
+
+    def _confirm(self) -> None:
+        """Under the lock."""
+        assert self._request
+        self._draft.confirm(self._request.patch)
+        has_text = self._request.patch.get("body") or self._request.patch.get("body_append")
+        if has_text and self.first_text_at is None:
+            self.first_text_at = steady()
+        self._request = None
+
+    def _take_back(self, refusal: str | None = None) -> bool:
+        """Under the lock. True if the next patch will differ so that it may pass."""
+        request, self._request = self._request, None
+        return request is not None and self._draft.take_back(request.patch, refusal)
+
+    def _refused(self, error: BeeOSError) -> str | None:
+        """Gives the kind of refusal, if the next patch can put it right. Raises any other."""
+        refusal = None
+        if self._request and isinstance(error, ApiError):
+            refusal = _assumed.patch_refusal(error)
+        with self._lock:
+            has_remedy = self._take_back(refusal)
+            if refusal == "closed":
+                self.left_open = error
+        if refusal in ("ended", "closed"):
+            raise ReplyClosed(f"Cloud has ended the reply ({error})") from None
+        if not has_remedy:
+            raise error
+        if refusal == "clearing":
+            self._row.check_clear_proof(error)
+            log.info("reply %s stops streaming: its conversation is being cleared", self.ids[1])
+        return refusal
+
+    def _move(self, event: Event) -> bool:
+        """Under the lock. False if the event changes nothing."""
+        phase = NEXT.get((self._phase, event))
+        if phase is None:
+            return False
+        if phase is Phase.RETRYING:
+            self._caller.stop.watchers.add(self._stop_retrying)
+        elif self._phase is Phase.RETRYING:
+            self._caller.stop.watchers.discard(self._stop_retrying)
+        self._phase = phase
+        self._changed.notify_all()
         return True
 
-    def _attempt(self, patch: MessagePatch, headers: dict[str, str]) -> None:
-        """Where the answer leaves it open whether the patch took effect, the row decides."""
-        caller = self._caller
-        try:
-            answer = caller.request(_PATCH, *self.ids, body=patch, headers=headers, retry=ONCE)
-            if caller.scope.wary and answer.status != 204 and b'"id"' not in answer.read():
-                raise ForeignAnswer(_PATCH.operation, answer.status)
-        except BeeOSError as error:
-            self._retry_at = steady() + (error.retry_after or 0)
-            unconfirmed = isinstance(error, ForeignAnswer) and error.answered < 300
-            lost_ending = "state" in patch and error.transient and not error.retry_after
-            if not (unconfirmed or lost_ending):
-                raise
-            if not _assumed.has_taken_effect(patch, read_row(caller, *self.ids)):
-                raise
-
-    def _mute(self, proof: object) -> None:
-        self._muted = True
-        if not _assumed.clear_proof_fits(proof, self._run, self._caller.lease().runtime_epoch):
-            raise ProtocolError("a history clear is in progress, but its proof is for another run")
-        log.info("reply %s stops streaming: its conversation is being cleared", self.ids[1])
+    def _check_process(self) -> None:
+        if self._birthplace.forked:
+            raise LeaseLost("a reply cannot be written from a forked process")

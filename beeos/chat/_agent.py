@@ -1,0 +1,44 @@
+"""Which of the instance's agents is addressed."""
+
+from __future__ import annotations
+
+from .._net.caller import Caller, is_temporary
+from ..errors import ApiError
+from ..wire._json import as_object
+
+_REMEMBERED = 1_024
+
+
+class Agent:
+    """Has an `id` and a `name`. Each is None where Cloud does not tell."""
+
+    def __init__(self, id: object, caller: Caller) -> None:
+        self.id: str | None = id if id and isinstance(id, str) else None
+        self._caller = caller
+
+    @property
+    def name(self) -> str | None:
+        """The name that it was declared under. The first use for each agent waits for Cloud."""
+        if self.id is None:
+            return None
+        names = self._caller.http.agent_names
+        try:
+            return names[self.id]
+        except KeyError:
+            name = self._look_up(self.id)
+        if len(names) < _REMEMBERED:
+            names[self.id] = name
+        return name
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.id}>"
+
+    def _look_up(self, id: str) -> str | None:
+        try:
+            fields = as_object(self._caller.call("agentGet", id))
+        except ApiError as error:
+            if is_temporary(error):
+                raise
+            return None
+        name = (as_object(fields.get("data")) or fields).get("name")
+        return name if isinstance(name, str) else None

@@ -1,0 +1,129 @@
+"""When a reply's patches leave, and on which threads."""
+
+import math
+import threading
+
+import pytest
+
+from beeos import Transport, chat, load_key
+from beeos._net import senders
+from beeos._runtime.clock import steady
+from beeos.chat._pace import Pace
+from beeos.errors import ApiError, Cancelled, ConfigError
+from support import KEY, PATCH, PATIENCE, until
+
+
+@pytest.fixture
+def new_client(cloud, leases, stack):
+    def make(interval):
+        urls = {"gateway_url": cloud.gateway_url, "message_url": cloud.message_url}
+        transport = Transport(key=load_key(cloud.key_file), patch_interval=interval, **urls)
+        client = chat.Client(transport, leases)
+        stack.callback(client.close)
+        stack.enter_context(transport)
+        return client
+
+    return make
+
+
+def body(cloud):
+    return cloud.messages()[-1]["body"]
+
+
+def test_only_the_first_text_a_flush_and_the_ending_skip_the_interval(cloud, new_client):
+    reply = new_client(60).stream(cloud.conversation_id)
+    reply.think("hm")
+    cloud.wait_until(lambda: cloud.messages()[-1].get("parts"))
+    reply.write("first")
+    cloud.wait_until(lambda: body(cloud) == "first")
+    for _ in range(2):
+        for piece in " middle":
+            reply.write(piece)
+        reply.flush()
+    reply.write(" last")
+    reply.complete()
+    texts = [each.json.get("body_append", each.json.get("body")) for each in cloud.requests(PATCH)]
+    assert texts == [None, "first", " middle", " middle", "first middle middle last"]
+
+
+def test_gathered_text_leaves_by_itself_after_the_interval(cloud, new_client):
+    reply, began = new_client(0.2).stream(cloud.conversation_id), steady()
+    for text in ("a", "ab", "abc"):
+        reply.write(text[-1])
+        cloud.wait_until(lambda: body(cloud) == text)  # noqa: B023
+    assert steady() - began >= 0.4
+
+
+def test_an_interval_of_zero_waits_for_no_turn(cloud, new_client, monkeypatch):
+    monkeypatch.setattr(senders, "TURNS_A_SECOND", 0.001)
+    reply = new_client(0).stream(cloud.conversation_id)
+    for count in range(1, 5):
+        reply.write("x")
+        cloud.wait_until(lambda: body(cloud) == "x" * count)  # noqa: B023
+
+
+def test_first_texts_and_endings_go_ahead_of_middles(cloud, new_client, monkeypatch):
+    monkeypatch.setattr(senders, "TURNS_A_SECOND", 0.001)  # one middle has a turn, and no other
+    client = new_client(0.001)
+    replies = [client.stream(cloud.conversation_id) for _ in range(4)]
+    for reply in replies:
+        reply.write("first")
+        reply.flush()
+        reply.write(" middle")
+    cloud.wait_until(lambda: cloud.messages()[0]["body"] == "first middle")
+    assert [row["body"] for row in cloud.messages()[1:]] == ["first"] * 3
+    for reply in replies:
+        reply.complete()
+    assert {row["body"] for row in cloud.messages()} == {"first middle"}
+
+
+def test_replies_that_wait_to_retry_hold_no_thread_and_end_with_the_transport(cloud, new_client):
+    client = new_client(0.1)
+    client._core.http.senders.at_once._size = 1
+    throttled = cloud.inject(PATCH, status=429, headers={"Retry-After": "25"}, times=20)
+    replies = [client.stream(cloud.conversation_id) for _ in range(21)]
+    for reply in replies:
+        reply.write("x")
+    cloud.wait_until(lambda: throttled.hits == 20 and body(cloud) == "x")
+    threading.Timer(0, client._transport.close).start()
+    with pytest.raises(Cancelled):
+        replies[0].flush()
+    until(lambda: not client._core.http.senders._timers)
+
+
+def test_the_gap_grows_with_slow_answers_and_429s_and_shrinks_again():
+    pace = Pace(0.1, math.inf)
+    pace.passed(0, 0.02)
+    assert pace.next_at == 0.1
+    pace.passed(1, 1.5)
+    assert pace.next_at == 2
+    for _ in range(3):
+        assert pace.failed(ApiError("", status=429), 2)
+    pace.passed(3, 3)
+    assert pace.next_at == pytest.approx(3.8)
+    for _ in range(20):
+        pace.passed(4, 4)
+    assert pace.next_at == pytest.approx(4.1)
+
+
+def test_a_patch_is_given_up_after_its_patience():
+    pace = Pace(0.1, PATIENCE)
+    assert pace.failed(ApiError("", status=503, retry_after=3), 100) and pace.next_at == 103
+    assert not pace.failed(ApiError("", status=503), 100 + PATIENCE)
+
+
+@pytest.mark.parametrize("interval", [-1, math.nan, 61])
+def test_a_senseless_interval_is_refused(interval):
+    with pytest.raises(ConfigError, match="patch_interval"):
+        Transport(key=KEY, gateway_url="https://g.example", patch_interval=interval)
+
+
+def test_a_turn_that_is_withdrawn_is_free_again(monkeypatch):
+    monkeypatch.setattr(senders, "TURNS_A_SECOND", 0.001)
+    shared, ran = senders.Senders(0.1), threading.Event()
+    for _ in range(5):
+        shared.in_turn(print, steady() + 60)
+    shared.withdraw(print)
+    shared.in_turn(ran.set, steady())
+    assert ran.wait(PATIENCE)
+    shared.join(PATIENCE)

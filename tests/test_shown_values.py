@@ -1,0 +1,64 @@
+"""What is kept of turns, file names and tools' values."""
+
+import dataclasses
+import datetime
+import enum
+import uuid
+from pathlib import PurePosixPath
+
+import pytest
+
+from beeos.chat._attachment import create_file
+from beeos.chat._tool import _as_json
+from beeos.wire._clip import MARK
+
+DAY = datetime.date(2024, 2, 29)
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+@dataclasses.dataclass
+class Order:
+    items: object
+    token: str = dataclasses.field(default="secret", repr=False)
+
+
+def test_empty_turns_do_not_count_towards_the_limit(cloud):
+    for text in ("a", "b", "", " \n", "c", ""):
+        cloud.add_turn("assistant", text)
+    cloud.serve(lambda prompt: "".join(turn.text for turn in prompt.history(3)))
+    assert cloud.prompt("now").wait().text == "abc"
+
+
+@pytest.mark.parametrize("name", ["हिन्दी.txt", "น้ำ.pdf", "re\u0301sume\u0301", "می\u200cروم.md"])
+def test_a_saved_name_keeps_its_marks_but_no_controls(tmp_path, name):
+    path, file = create_file(tmp_path, f"\u202e\u2066\x1b\x85\ud800{name}")
+    file.close()
+    assert path.name == f"_____{name}"
+
+
+def test_nested_objects_show_as_json(cloud):
+    id = uuid.UUID(int=1)
+
+    def answer(prompt):
+        value = Order({DAY: [Colour.RED, {2, 1}, PurePosixPath("/a")], id: float("nan")})
+        prompt.reply.tool("order", {"on": DAY}).result(value)
+
+    cloud.serve(answer)
+    use, result = cloud.prompt("go").wait().reply["parts"]
+    assert use["arguments"] == {"on": "2024-02-29"}
+    assert result["content"] == {"items": {"2024-02-29": ["red", [1, 2], "/a"], str(id): "nan"}}
+
+
+def test_a_pydantic_model_shows_as_json_without_its_secrets():
+    pydantic = pytest.importorskip("pydantic")
+    model = pydantic.create_model("M", on=(datetime.date, ...), key=(pydantic.SecretStr, ...))
+    assert _as_json([model(on=DAY, key="k")]) == [{"on": "2024-02-29", "key": "*" * 10}]
+
+
+def test_an_object_that_holds_itself_is_clipped():
+    order = Order([])
+    order.items += [order, order]
+    assert _as_json(order) == {"items": [MARK, MARK]}
