@@ -149,3 +149,19 @@ def test_a_raw_lease_call(cloud, transport, leases):
     assert gateway.Client(transport, leases).lease_request("GET", path).json()["messages"] == []
     with pytest.raises(ConfigError, match="needs a lease"):
         gateway.Client(transport).lease_request("GET", path)
+
+
+def test_each_step_of_a_transfer_has_its_own_tries(cloud, transport):
+    file_id, got = cloud.add_file(b"abc", "a.txt"), io.BytesIO()
+    faults = [
+        cloud.inject(step, status=503, times=2) for step in ("agentFileResolve", "storageGet")
+    ]
+    gateway.Client(transport).files.download(file_id, got)
+    assert (got.getvalue(), [fault.hits for fault in faults]) == (b"abc", [2, 2])
+
+
+def test_a_401_does_not_make_a_handler_send_its_file_again(cloud):
+    cloud.serve(lambda prompt: str(prompt.reply.attach(b"abc", name="a.txt")))
+    cloud.inject("agentFileConfirm", status=401, times=5)
+    assert cloud.prompt("hi").wait().outcome == "succeeded"
+    assert len(cloud.requests("storagePut")) == 1

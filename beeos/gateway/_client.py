@@ -7,12 +7,12 @@ from typing import Any, Mapping
 from typing_extensions import Literal
 
 from .. import backoff
-from .._callbacks import blocking
 from .._net.caller import HttpClient, granted
 from .._net.http import OnRetry
 from .._net.response import Response
 from .._net.scope import ONCE, LeaseSource
 from .._net.transport import Transport
+from .._runtime.callbacks import blocking
 from ..wire._routes import raw_route
 from . import _groups
 from ._files import Files, OperationFiles
@@ -117,8 +117,12 @@ class Client(HttpClient):
     ) -> Response:
         """As `signed_request`, with the lease's credential, to either service."""
         route = raw_route(method, path, service, "lease", idempotent)
-        blocking(on_retry)
-        policy = ONCE if retry is False else retry
-        options = {"retry": policy, "on_retry": on_retry, "timeout": timeout, "query": query}
-        sent = {**(headers or {}), **granted(grant)}
-        return self._core.request(route, body=body, headers=sent, **options)  # type: ignore[arg-type]
+        return self._core.request(
+            route,
+            body=body,
+            query=query,
+            headers={**(headers or {}), **granted(grant)},
+            retry=ONCE if retry is False else retry,
+            on_retry=blocking(on_retry),
+            timeout=timeout,
+        )

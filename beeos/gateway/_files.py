@@ -1,4 +1,4 @@
-"""The agent's files, and one operation's files and resources."""
+"""The agent's files, and one operation's files and resources. Any thread may call."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing_extensions import Literal
 
 from .._net.caller import Caller, granted
 from .._net.response import Response
+from .._net.scope import ONCE
 from ..errors import ConfigError
+from ..wire import _turns
 from ..wire._json import as_object, need
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES, split_url
@@ -17,14 +19,18 @@ from ..wire._types import FileRef, Presign, ResolvedFile, UploadedFile
 from ._groups import Group
 from ._transfer import (
     TIMEOUT,
+    Download,
+    Expected,
     Place,
     Progress,
     Source,
-    download,
+    Step,
+    Upload,
+    download_url,
     guess_type,
     opened,
-    stubbornly,
-    upload,
+    run_steps,
+    whole_or_nothing,
 )
 
 
@@ -70,20 +76,21 @@ class Files(Group):
             raise ConfigError("bytes, and a file with no name, need a name such as report.csv")
         name = file_name or os.path.basename(os.fsdecode(cast(str, path)))
         kind = mime_type or guess_type(name)
-        # A handler's upload outlasts an outage. Doing either step twice costs nothing.
-        persist: Any = self._caller.persist if self._caller.scope.wary else lambda step: step()
+        once, headers = self._without_retries(), {"Content-Type": kind}
+        place = Secretive()  # Cloud's latest answer to presign
 
-        def transfer() -> str:
-            file.seek(start)
-            place: Presign = persist(lambda: self.presign(name, kind))
-            headers = {"Content-Type": kind}
-            upload(self._caller, place["uploadUrl"], file, headers, progress, timeout)
-            persist(lambda: self.confirm(place["fileId"]))
-            return place["fileId"]
+        def presign() -> None:
+            place.update(once.presign(name, kind))
 
         with opened(source) as file:
-            start = file.tell()
-            file_id = stubbornly(self._caller, transfer)
+            upload = Upload(self._caller, file, progress, timeout)
+            run_steps(
+                self._caller,
+                Step("agentFilePresign", presign, repeatable=False),
+                Step("upload", lambda: upload.send(place["uploadUrl"], headers)),
+                Step("agentFileConfirm", lambda: once.confirm(place["fileId"]), repeatable=False),
+            )
+        file_id = place["fileId"]
         uri = f"beeos-file://{file_id}"
         return {"fileId": file_id, "uri": uri, "fileName": name, "mimeType": kind}
 
@@ -96,9 +103,23 @@ class Files(Group):
         timeout: float = TIMEOUT,
     ) -> int:
         """Fetch a file, and return its size. A path gets the whole file or is left as it was."""
-        found = self.resolve(file_id)
-        url = need(found, "downloadUrl", str)
-        return download(self._caller, url, destination, progress, timeout, found.get("size"))
+        found = Secretive()  # Cloud's latest answer to resolve
+
+        def resolve() -> None:
+            found.update(self._without_retries().resolve(file_id))
+
+        def fetch() -> None:
+            kind = _turns.file_type(found) or guess_type(_turns.file_name(found))
+            download.fetch(need(found, "downloadUrl", str), Expected(found.get("size"), kind))
+
+        with whole_or_nothing(destination) as file:
+            download = Download(self._caller, file, progress, timeout)
+            run_steps(self._caller, Step("agentFileResolve", resolve), Step("download", fetch))
+        return download.written
+
+    def _without_retries(self) -> Files:
+        """For the steps of a transfer, which `run_steps` repeats."""
+        return Files(Caller(self._caller.http, self._caller.scope._replace(retry=ONCE)))
 
 
 class OperationFiles(Group):
@@ -129,7 +150,7 @@ class OperationFiles(Group):
         timeout: float = TIMEOUT,
     ) -> int:
         """Fetch a URL that `resolve_input` gave."""
-        return download(self._caller, url, destination, progress, timeout)
+        return download_url(self._caller, url, destination, progress, timeout)
 
     def upload_output(
         self,
@@ -148,7 +169,8 @@ class OperationFiles(Group):
                 f"an output goes only over https to {allowed_origin}, not to {origin}"
             )
         with opened(source) as file:
-            upload(self._caller, url, file, dict(headers or {}), progress, timeout)
+            upload = Upload(self._caller, file, progress, timeout)
+            run_steps(self._caller, Step("upload", lambda: upload.send(url, dict(headers or {}))))
 
     def redeem(
         self, kind: Literal["skill", "mcp"], ref: str, body: Any, *, timeout: float = 120.0

@@ -7,12 +7,13 @@ from typing import Any, Iterable, Mapping, cast
 
 from .._net.caller import Caller, idempotency
 from .._net.response import Response
-from ..errors import ApiError, BeeOSError
+from ..errors import ApiError, BeeOSError, ConfigError
 from ..wire import _answers
 from ..wire._json import as_object, decode, encode, listed, need, present
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES
 from ..wire._types import BridgeConfig, CanvasToken, JsonObject, RpcResult
+from ._question import Question
 
 
 class Group:
@@ -41,6 +42,16 @@ class Agents(Group):
 
 
 class A2a(Group):
+    def ask(self, name: str, text: str, *, timeout: float = 60.0) -> str:
+        """Send `text` once to the agent of exactly this name, and wait for the text of its answer.
+
+        Raises `Cancelled` if the work stops, and otherwise a `BeeOSError` whose `code` says why
+        there is no answer. A handler that asks no longer counts against `workers`.
+        """
+        if not (name and isinstance(name, str) and isinstance(text, str)):
+            raise ConfigError("ask takes an agent's name and a text, both as str")
+        return Question(self._caller, name, timeout).ask(text, self.rpc)
+
     def discover(self, query: str | None = None, *, limit: int = 50) -> Any:
         """The agents that match `query`."""
         return self._call("a2aDiscover", query={"limit": limit, "query": query})
