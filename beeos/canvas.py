@@ -1,4 +1,9 @@
-"""The canvas relay. Payloads are opaque here; Cloud's canvas speaks Yjs."""
+"""The canvas relay. Payloads are opaque here; Cloud's canvas speaks Yjs.
+
+Any thread may join, leave or send, and listeners run in order on a callback thread. The socket
+loop's lock guards the canvases that the user has joined. Only the `canvas` thread, which owns the
+socket, uses the record of what the relay has been told.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +11,12 @@ import uuid
 from typing import TYPE_CHECKING, Callable, TypeVar
 
 from . import backoff, gateway, lease
-from ._callbacks import blocking
-from ._face import core_of
 from ._net import trace
 from ._net.scope import ONCE, Scope
 from ._net.socket_loop import Socket, SocketLoop
 from ._net.transport import Transport
+from ._runtime.callbacks import blocking
+from ._runtime.face import core_of
 from .errors import ProtocolError
 from .wire import _frames
 from .wire._signing import signed_headers
@@ -58,9 +63,9 @@ class Client(Socket["_Loop"]):
         self._core.leave(canvas_id)
 
     def send(self, canvas_id: str, payload: bytes) -> None:
-        """Queue a payload. Raises LimitError when the queue stays full."""
+        """Queue a copy of a payload. Raises LimitError when the queue stays full."""
         frame = _frames.canvas_frame(canvas_id, payload)
-        self._core.send(frame, len(frame))
+        self._core.send(canvas_id, frame, len(frame))
 
 
 class _Loop(SocketLoop):
@@ -85,17 +90,17 @@ class _Loop(SocketLoop):
 
     def join(self, canvas_id: str) -> None:
         with self._changed:
-            self.send(("join", canvas_id), len(_frames.canvas_frame(canvas_id, b"")))
+            self.send(canvas_id, ("join", canvas_id), len(_frames.canvas_frame(canvas_id, b"")))
             self._wanted[canvas_id] = None
 
     def leave(self, canvas_id: str) -> None:
         with self._changed:
             if canvas_id in self._wanted:
-                self.send(("leave", canvas_id), len(canvas_id))
+                self.send(canvas_id, ("leave", canvas_id), len(canvas_id))
                 self._wanted.pop(canvas_id, None)
 
-    def send(self, item: object, size: int) -> None:
-        self.enqueue(item, size)
+    def send(self, canvas_id: str, item: object, size: int) -> None:
+        self.enqueue(item, size, lane=canvas_id)
         if self._thread is None:
             with self._changed:
                 if not self._stopped:
@@ -114,7 +119,8 @@ class _Loop(SocketLoop):
     def _greet(self, connection: Connection) -> None:
         with self._changed:
             # A canvas whose leave is still queued may have payloads queued before it.
-            self._joined = {**(self._joined if self._outbox else {}), **self._wanted}
+            still_needed = self._joined if self._outbox else {}
+            self._joined = {**still_needed, **self._wanted}
         for canvas_id in self._joined:
             connection.send(_frames.canvas_control("join", canvas_id))
         self._connected()
@@ -128,21 +134,21 @@ class _Loop(SocketLoop):
             connection.send(item)
             return
         kind, canvas_id = item
-        if (kind == "join") != (canvas_id in self._joined):
-            connection.send(_frames.canvas_control(kind, canvas_id))
-        if kind == "join":
+        if kind == "join" and canvas_id not in self._joined:
+            connection.send(_frames.canvas_control("join", canvas_id))
             self._joined[canvas_id] = None
-        else:
-            self._joined.pop(canvas_id, None)
+        elif kind == "leave" and canvas_id in self._joined:
+            connection.send(_frames.canvas_control("leave", canvas_id))
+            del self._joined[canvas_id]
 
     def _receive(self, connection: Connection, message: str | bytes) -> None:
         if isinstance(message, str):
             trace.frame("canvas", message)
-            self._inbox.add(self.text_listeners, len(message), message)
+            self._callbacks.post(self.text_listeners, message, size=len(message))
             return
         try:
-            self._inbox.add(
-                self.frame_listeners, len(message), *_frames.parse_canvas_frame(message)
-            )
+            canvas_id, payload = _frames.parse_canvas_frame(message)
         except ProtocolError as error:
             self._log.warning("dropping a frame: %s", error)
+        else:
+            self._callbacks.post(self.frame_listeners, canvas_id, payload, size=len(message))

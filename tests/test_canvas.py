@@ -52,7 +52,7 @@ def test_joins_go_out_before_queued_payloads(cloud, client):
     client.send("old", b"3")
     outage.clear()
     cloud.wait_until(lambda: cloud.drawn == [("left", b"1"), ("new", b"2"), ("old", b"3")])
-    assert not cloud._canvas.members("left")
+    cloud.wait_until(lambda: not cloud._canvas.members("left"))
 
 
 def test_renewing_the_token_loses_no_payload(cloud, client):
@@ -74,7 +74,7 @@ def test_what_was_queued_under_one_lease_does_not_leave_under_the_next(cloud, cl
     client.send("c", b"old")
     until(lambda: outage.hits)
     cloud.fence_lease()
-    leases._core.doubt()
+    leases._core.heartbeat_soon()
     until(lambda: client._core._lease and client._core._lease.runtime_epoch == "2")
     outage.clear()
     client.send("c", b"new")

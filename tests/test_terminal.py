@@ -6,7 +6,7 @@ import pytest
 
 from beeos import terminal
 from beeos.errors import BeeOSError
-from support import PATIENCE, QUICK, ROOT, TEXT, is_gone, until
+from support import PATIENCE, QUICK, ROOT, TEXT, is_gone, posix_only, until
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_what_is_queued_at_a_stop_still_leaves(cloud, client):
     assert shows(cloud, "last words")
 
 
-def test_a_refused_auth_frame_is_final(cloud, client):
+def test_a_refused_auth_frame_is_reported(cloud, client):
     cloud.fence_lease(60)
     client.start()
     with pytest.raises(BeeOSError, match=r"refused the auth frame.*no live lease"):
@@ -52,6 +52,7 @@ def test_the_auth_timeout(cloud, transport, leases):
         assert until(lambda: client.error).code == "timeout"
 
 
+@posix_only("terminal")
 def test_a_real_shell_answers_and_sees_none_of_our_settings(cloud, monkeypatch):
     for name in ("BEEOS_DELIVERY_KEY", "BRIDGE_KEY_FILE", "KEPT"):
         monkeypatch.setenv(name, "leaked" if name != "KEPT" else "kept")
@@ -67,6 +68,7 @@ def test_it_is_off_by_default(cloud):
     assert "terminal" not in cloud.requests("runtimeRegister")[0].json["capabilities"]
 
 
+@posix_only("terminal")
 def test_a_large_paste_comes_back_whole(cloud, client):
     paste = (TEXT * 60_000).encode()[: 1 << 20].decode(errors="ignore")
     with terminal.Shell(client, ["sh", "-c", "stty raw -echo; printf ready; exec cat"]):
@@ -76,6 +78,7 @@ def test_a_large_paste_comes_back_whole(cloud, client):
     assert len(paste.encode()) > (1 << 20) - 4 and cloud.screen.decode() == "ready" + paste
 
 
+@posix_only("terminal")
 def test_a_character_split_across_reads_stays_whole(cloud, client):
     with terminal.Shell(
         client, ["sh", "-c", r"stty -echo; printf 'a\360\237'; read x; printf '\220\235'"]
@@ -85,6 +88,7 @@ def test_a_character_split_across_reads_stays_whole(cloud, client):
         assert shows(cloud, "a🐝")
 
 
+@posix_only("terminal")
 def test_a_job_that_ignores_sighup_is_gone_after_close(cloud, client):
     with terminal.Shell(client, "sh -i"):
         cloud.type("trap '' HUP; sleep 600 & echo job=$! shell=$$\n")
@@ -94,6 +98,7 @@ def test_a_job_that_ignores_sighup_is_gone_after_close(cloud, client):
 
 
 @pytest.mark.cloud(lease_ttl=2)
+@posix_only("terminal")
 def test_the_shell_outlives_a_drop_but_not_its_lease_and_starts_again(cloud, client):
     def pid(mark):
         cloud.type(f"echo {mark}=$$\n")
@@ -110,7 +115,7 @@ def test_the_shell_outlives_a_drop_but_not_its_lease_and_starts_again(cloud, cli
         until(lambda: is_gone(first))
         second = pid("c")
         cloud.type("exit\n")
-        until(lambda: shell._pty.over)
+        until(lambda: shell._raw._pty.over)
         assert pid("d") not in (first, second)
 
 
@@ -120,7 +125,7 @@ def test_importing_needs_no_pty_and_loads_no_socket_library_or_emulator():
         "import beeos\n"
         "print([m for m in ('websocket', 'beeos_localcloud', 'asyncio') if m in sys.modules])"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"[]\n"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"
 
 
 def test_a_close_reason_cannot_bring_the_credential_into_an_error(cloud, client, leases):

@@ -8,7 +8,9 @@ import pytest
 
 from beeos import terminal
 from beeos.terminal import _shell, _terminal
-from support import QUICK, golden, is_gone, until
+from support import QUICK, golden, is_gone, posix_only, until
+
+pytestmark = posix_only("terminal")
 
 
 @pytest.fixture
@@ -98,3 +100,11 @@ def test_a_malformed_frame_gets_an_error_and_never_reaches_the_process(cloud, se
     cloud.wait_until(lambda: b"other" in cloud.screen)
     errors = [frame.get("code") for frame in view.frames + cloud._terminal.view("").frames]
     assert errors.count("invalid_frame") == 9 and "evil" not in view.text + cloud.screen.decode()
+
+
+@pytest.mark.parametrize("pause", ["sleep 0.1", ":"])
+def test_a_job_that_prints_does_not_outlive_its_shell(cloud, serve, pause):
+    serve("sh", "-c", f"trap '' HUP; (while echo .; do {pause}; done) & echo job=$!.; exit 3")
+    view = cloud.open_terminal()
+    job = shows(cloud, view, r"job=(\d+)\.")[1]
+    assert answer(cloud, view, "exit")["exitCode"] == 3 and is_gone(job)

@@ -1,20 +1,27 @@
-"""The authenticated socket to the terminal bridge. Any thread may send or receive."""
+"""The authenticated socket to the terminal bridge.
+
+Any thread may send or receive. The socket's thread adds input to `_received`, which the socket
+loop's lock guards. That input counts toward the callback queue's bound, so the socket is not read
+while too much of it waits.
+"""
 
 from __future__ import annotations
 
 import math
 import uuid
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable
 
 from .. import backoff, gateway, lease
-from .._face import core_of
 from .._net import trace
-from .._net.clock import steady
 from .._net.scope import ONCE, Scope
 from .._net.socket_loop import Refused, Socket, SocketLoop
 from .._net.transport import Transport
+from .._runtime.clock import steady
+from .._runtime.face import core_of
+from .._runtime.threads import call_each
 from ..wire import _frames
 from ..wire._json import utf8
+from ..wire._types import ConnectionState
 
 if TYPE_CHECKING:
     from .._net.connection import Connection
@@ -39,8 +46,12 @@ class Client(Socket["Loop"]):
 
     def send(self, data: str | bytes) -> None:
         """Queue output: text as a text frame, bytes as a binary one."""
-        raw = utf8(data) if isinstance(data, str) else bytes(data)
-        self._core.enqueue(raw.decode() if isinstance(data, str) else raw, len(raw))
+        if isinstance(data, str):
+            encoded = utf8(data)
+            self._core.enqueue(encoded.decode(), len(encoded))
+        else:
+            copied = bytes(data)  # the caller may reuse a bytearray
+            self._core.enqueue(copied, len(copied))
 
     def receive(self, timeout: float | None = None) -> bytes:
         """All the input that has come. Empty after `timeout`, or once the client is stopped."""
@@ -62,19 +73,26 @@ class Loop(SocketLoop):
         self._url, self._auth_timeout = url and _frames.terminal_url(url), auth_timeout
         self._connection_number = 0
         self._received: list[tuple[int, bytes]] = []  # guarded by `_changed`
+        # Told of a lost lease, a refusal or a stop on the socket's thread, ahead of any listener.
+        self.end_watchers: list[Callable[[], object]] = []
 
     def take(self, timeout: float | None) -> list[tuple[int, bytes]]:
         """The messages that have come, each with the number of its connection."""
         with self._changed:
             self._changed.wait_for(lambda: self._received or self._stopped, timeout)
             messages, self._received = self._received, []
-        self._inbox.count(-sum(len(data) + _OVERHEAD for _, data in messages))
+        self._callbacks.count_bytes(-sum(len(data) + _OVERHEAD for _, data in messages))
         return messages
 
-    def send_on(self, connection_number: int, frame: str) -> None:
+    def send_on(self, connection_number: int, terminal_id: str, frame: str) -> None:
         """Queue a frame that is dropped unless it can leave on that very connection."""
         if connection_number == self._connection_number and self.state == "connected":
-            self.enqueue((connection_number, frame), len(frame))
+            self.enqueue((connection_number, frame), len(frame), lane=terminal_id)
+
+    def _set_state(self, state: ConnectionState) -> None:
+        super()._set_state(state)
+        if state in ("disconnected", "failed"):
+            call_each(self.end_watchers)
 
     def _write(self, connection: Connection, item: str | bytes | tuple[int, str]) -> None:
         if not isinstance(item, tuple):
@@ -97,7 +115,7 @@ class Loop(SocketLoop):
         if self.state == "connected":
             data = message.encode() if isinstance(message, str) else message
             if data:
-                self._inbox.count(len(data) + _OVERHEAD)
+                self._callbacks.count_bytes(len(data) + _OVERHEAD)
                 with self._changed:
                     if not self._received:
                         self._changed.notify_all()

@@ -1,10 +1,17 @@
-"""One process on one pseudo-terminal. One thread feeds and drains it, so no paste deadlocks."""
+"""One process on one pseudo-terminal.
+
+One `pty` thread reads its output and writes the input that it could not take at once, so a long
+paste cannot deadlock. That thread also calls `on_output` and `on_exit`, with no lock held. Any
+thread may write, resize or close.
+`_changed` guards the input that waits, `_closing`, and the descriptors against use once closed.
+"""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
 import fcntl
+import math
 import os
 import selectors
 import signal
@@ -14,16 +21,19 @@ import termios
 import threading
 from typing import Callable
 
-from .._threads import join, spawn
+from .._runtime.clock import steady
+from .._runtime.threads import join, spawn
 from ..errors import BeeOSError, LimitError
 from ..process import child_environment, end_session
 
-_MAX_UNTYPED = 1 << 20
+_MAX_INPUT = 1 << 20
+_MAX_BUFFERED = 1 << 17  # more output than the kernel holds for a terminal
 _CHECK_EVERY = 1.0  # for a process that has ended while one of its jobs keeps the terminal open
 
 
 def _take_terminal() -> None:
-    """In the child, for Ctrl-C and jobs. gevent would do `start_new_session` only after this."""
+    """In the child: make the terminal its controlling one, so that Ctrl-C and jobs work."""
+    # Not Popen's `start_new_session`, which gevent applies only after this function.
     os.setsid()
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
@@ -39,8 +49,8 @@ class Pty:
         on_exit: Callable[[int | None], None],
     ) -> None:
         self._on_output, self._on_exit = on_output, on_exit
-        self._changed = threading.Condition()  # guards the two below, and the descriptors
-        self._untyped = bytearray()
+        self._changed = threading.Condition()
+        self._input = bytearray()
         self._closing = False
         with contextlib.ExitStack() as opened:
             self._wakeups, self._waker = os.pipe()
@@ -70,11 +80,13 @@ class Pty:
     def write(self, data: bytes, *, wait: bool) -> bool:
         """False if the process has too much input that it has not read, and we may not `wait`."""
         with self._changed:
-            while len(self._untyped) > _MAX_UNTYPED and not self._closing:
+            while len(self._input) > _MAX_INPUT and not self._closing:
                 if not wait:
                     return False
                 self._changed.wait()
-            self._untyped += data
+            self._input += data
+            with contextlib.suppress(OSError):  # the `pty` thread meets the same error
+                self._pass_input()  # a Ctrl-C must not wait while that thread waits for the network
             self._wake()
             return True
 
@@ -95,6 +107,13 @@ class Pty:
         if self._thread.is_alive():  # it waits for room in the socket's queue
             end_session(self._child, signal.SIGHUP, grace=0.5)
 
+    def _pass_input(self) -> None:
+        with self._changed, contextlib.suppress(BlockingIOError):
+            if self._input and not self._closing:
+                written = os.write(self._master, self._input[:65_536])
+                del self._input[:written]
+                self._changed.notify_all()
+
     def _wake(self) -> None:
         if not self._closing:
             with contextlib.suppress(BlockingIOError):
@@ -114,19 +133,19 @@ class Pty:
 
     def _pump(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        leave_at, owed = math.inf, _MAX_BUFFERED  # these count down once the process has ended
         with selectors.DefaultSelector() as selector:
             selector.register(self._wakeups, selectors.EVENT_READ)
             selector.register(self._master, selectors.EVENT_READ)
             while not self._closing:
-                with self._changed, contextlib.suppress(BlockingIOError):
-                    if self._untyped:
-                        del self._untyped[: os.write(self._master, self._untyped[:65_536])]
-                        self._changed.notify_all()
-                writing = selectors.EVENT_WRITE * bool(self._untyped)
+                self._pass_input()
+                writing = selectors.EVENT_WRITE if self._input else 0
                 selector.modify(self._master, selectors.EVENT_READ | writing)
-                ready = selector.select(_CHECK_EVERY)
-                if not ready and self.over:
-                    return
+                if leave_at == math.inf and self.over:
+                    leave_at = steady() + _CHECK_EVERY
+                ready = selector.select(max(0, min(_CHECK_EVERY, leave_at - steady())))
+                if steady() >= leave_at and (not ready or owed <= 0):
+                    return  # its own output has left, and a job's must not keep it open
                 for key, events in ready:
                     if events & selectors.EVENT_READ:
                         with contextlib.suppress(BlockingIOError):
@@ -135,12 +154,15 @@ class Pty:
                                 return
                             if key.fd == self._master:
                                 self._forward(decoder.decode(data))
+                                if leave_at < math.inf:
+                                    owed -= len(data)
 
     def _forward(self, text: str) -> None:
         while text and not self._closing:
             try:
                 return self._on_output(text)
             except LimitError:  # the process waits for the network, as on any terminal
+                self._pass_input()
                 with self._changed:
-                    self._changed.wait(0.5)
+                    self._changed.wait(0.05)
         return None
