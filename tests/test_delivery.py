@@ -123,11 +123,18 @@ def test_a_lost_lease_cancels_the_handler_and_blocks_its_client(cloud, consume):
 def test_an_empty_poll_is_followed_at_once_unless_it_came_back_early(cloud, consume):
     consume(print, block=0.15, idle_delay=3600)
     cloud.wait_until(lambda: len(cloud.requests(READ)) >= 3)
-    early = cloud.inject(READ, status=200, body={"status": "deliveries", "deliveries": []})
-    until(lambda: early.hits)
-    reads = len(cloud.requests(READ))
-    with pytest.raises(TimeoutError):
-        cloud.wait_until(lambda: len(cloud.requests(READ)) > reads, 0.3)
+    empty = {"status": "deliveries", "deliveries": []}
+    early = cloud.inject(READ, status=200, body=empty, times=10**6)  # some may be slow to come
+
+    def has_paused():
+        reads = early.hits
+        try:
+            cloud.wait_until(lambda: early.hits > reads, 0.3)
+        except TimeoutError:
+            return reads > 0
+        return False
+
+    until(has_paused)
 
 
 def test_failed_reads_and_acks_are_reported_and_tried_again(cloud, consume):

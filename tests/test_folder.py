@@ -1,5 +1,6 @@
 """The state folder, when it is copied, forked over, deleted or replaced under a live harness."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ import pytest
 
 from beeos import Harness, journal
 from beeos.errors import StateError
-from support import PATIENCE, runner, session, until
+from support import CAT, IS_POSIX, PATIENCE, posix_only, runner, session, until
 
 IDENTITY = "runtime-registration-identity.json"
 # The lock and the journal as the first release takes and opens them.
@@ -43,7 +44,7 @@ def test_a_backup_from_inside_lets_nobody_in_and_nothing_damage_the_journal(clou
         {p: p.stat().st_ino for p in cloud.state_dir.iterdir()},
         {**os.environ, **cloud.environment},
     )
-    assert "in use" in runner("run", "--exec", "cat", env=env).stderr
+    assert "in use" in runner("run", "--exec", CAT, env=env).stderr
     assert "is locked" in python(FIRST_RELEASE, cloud.state_dir).stderr
     assert "a harness is running" in runner("doctor", env=env).stdout
     assert python(FIRST_RELEASES_DOCTOR, cloud.state_dir).returncode == 0
@@ -59,6 +60,7 @@ def test_the_first_release_keeps_this_one_out(cloud, spawn):
         Harness(**cloud.settings).start()
 
 
+@posix_only("fork")
 def test_a_forked_child_does_not_keep_the_folder_past_its_parents_death(cloud, spawn):
     code = (
         "import os, sys, beeos\nbeeos.Harness.from_env().start()\n"
@@ -74,7 +76,7 @@ def test_a_forked_child_does_not_keep_the_folder_past_its_parents_death(cloud, s
 
 
 @pytest.mark.cloud(lease_ttl=2)
-@pytest.mark.parametrize("how", ["deleted", "replaced", "emptied of its identity"])
+@pytest.mark.parametrize("how", ["emptied of its identity", *["deleted", "replaced"] * IS_POSIX])
 def test_a_lost_folder_is_noticed_and_written_again(cloud, tmp_path, caplog, how):
     ran = []
     harness = cloud.serve(ran.append)
@@ -87,7 +89,8 @@ def test_a_lost_folder_is_noticed_and_written_again(cloud, tmp_path, caplog, how
         os.rename(cloud.state_dir, tmp_path / "gone")
         shutil.rmtree(tmp_path / "gone")
         if how == "replaced":
-            shutil.copytree(tmp_path / "old", cloud.state_dir, dirs_exist_ok=True)
+            with contextlib.suppress(shutil.Error):  # the harness may be writing it again already
+                shutil.copytree(tmp_path / "old", cloud.state_dir, dirs_exist_ok=True)
     until(lambda: "the identity in" in caplog.text)
     beats = len(cloud.requests("runtimeHeartbeat"))
     cloud.wait_until(lambda: len(cloud.requests("runtimeHeartbeat")) > beats + 1)
@@ -100,6 +103,7 @@ def test_a_lost_folder_is_noticed_and_written_again(cloud, tmp_path, caplog, how
     assert [kept.find(each.id).state for each in (first, second)] == ["settled", "settled"]
 
 
+@posix_only("way to delete an open file")
 def test_a_folder_deleted_just_before_a_stop_still_gets_its_identity(cloud):
     harness = cloud.serve(print)
     shutil.rmtree(cloud.state_dir)

@@ -1,4 +1,4 @@
-import resource
+import os
 import shutil
 import signal
 import sqlite3
@@ -11,7 +11,7 @@ from beeos import Harness, journal
 from beeos.errors import StateError
 from beeos.journal import _store
 from beeos.journal._store import Journal
-from support import PATIENCE, ROOT, TESTDATA, runner, session
+from support import CAT, PATIENCE, ROOT, TESTDATA, posix_only, runner, session
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_second_harness_on_the_folder_is_refused(cloud):
     cloud.serve(lambda prompt: "first")
     with pytest.raises(StateError, match="in use"):
         Harness(**cloud.settings).start()
-    other = runner("run", "--exec", "cat", env={"PATH": "/bin:/usr/bin", **cloud.environment})
+    other = runner("run", "--exec", CAT, env={**os.environ, **cloud.environment})
     assert other.returncode == 1 and "in use by another harness" in other.stderr
     assert cloud.prompt("hi").wait().text == "first"
 
@@ -121,9 +121,12 @@ def test_a_disk_that_turns_read_only_stops_new_work_but_reports_the_old(cloud, g
     assert (running.outcome, queued.outcome, queued.text) == ("succeeded", None, "")
 
 
+@posix_only("limit on a file's size")
 def test_a_full_disk_ends_the_runner_with_a_clear_error(cloud, spawn):
     def limit():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        import resource
+
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
     prompts = [cloud.prompt("hi") for _ in range(100)]

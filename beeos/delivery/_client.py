@@ -10,7 +10,8 @@ from .._net.scope import LeaseSource
 from .._net.transport import Transport
 from ..errors import ApiError, BeeOSError, NetworkError, ProtocolError
 from ..wire import _answers
-from ..wire._json import as_object, decode_batch, listed, need
+from ..wire._clip import decode_clipped
+from ..wire._json import WRAPPED_DEPTH, as_object, decode_batch, listed, need
 from ..wire._routes import ROUTES
 from ..wire._types import AppendReceipt, Delivery, OperationHistory, Renewal
 
@@ -31,8 +32,10 @@ class Client(HttpClient):
         )
         answer = decode_batch(response.read())
         _expect("runtimeDeliveriesRead", answer, "deliveries")
+        if not answer.get("deliveries"):
+            return []
         deliveries = []
-        for item in need(answer, "deliveries", list) if answer.get("deliveries") else ():
+        for item in need(answer, "deliveries", list):
             try:
                 deliveries.append(_answers.delivery(item))
             except ProtocolError:
@@ -41,24 +44,25 @@ class Client(HttpClient):
 
     def renew(self, delivery_ids: Iterable[str]) -> Renewal:
         """Keep deliveries from coming back. Those in `notPending` are no longer ours."""
-        answer = self._with_ids("runtimeDeliveriesRenew", listed(delivery_ids), "renewed")
-        return {"renewed": _ids(answer, "renewed"), "notPending": _ids(answer, "notPending")}
+        answers = self._with_ids("runtimeDeliveriesRenew", listed(delivery_ids), "renewed")
+        return {"renewed": _ids(answers, "renewed"), "notPending": _ids(answers, "notPending")}
 
     def ack(self, delivery_ids: Iterable[str]) -> None:
         """Tell Cloud that these deliveries are done, so that they do not come again."""
         ids = listed(delivery_ids)
-        answer = self._with_ids("runtimeDeliveriesAck", ids, "acknowledged")
-        if set(_ids(answer, "deliveryIds")) != set(ids):
+        answers = self._with_ids("runtimeDeliveriesAck", ids, "acknowledged")
+        if set(_ids(answers, "deliveryIds")) != set(ids):
             raise ProtocolError("runtimeDeliveriesAck: Cloud acknowledged another set of ids")
 
     def history(self, operation_id: str) -> OperationHistory:
         """What Cloud holds of an operation. One that it lacks is a status, not an error."""
         try:
-            snapshot = self._core.call("runtimeOperationHistoryGet", operation_id)
+            data = self._core.request(ROUTES["runtimeOperationHistoryGet"], operation_id).read()
         except ApiError as error:
             if error.status not in (404, 410):
                 raise
             return {"status": "not_found" if error.status == 404 else "expired"}
+        snapshot = decode_clipped(data, WRAPPED_DEPTH) if data else None
         return {"status": "found", "snapshot": snapshot}
 
     def append(
@@ -67,9 +71,9 @@ class Client(HttpClient):
         """Append once. If the answer is lost, the history decides what is known."""
         body = {"schemaVersion": 1, "type": type, "payload": payload}
         try:
-            answer = self._core.call(
-                "runtimeOperationMessageAppend", operation_id, body=body, headers=granted(grant)
-            )
+            route = ROUTES["runtimeOperationMessageAppend"]
+            response = self._core.request(route, operation_id, body=body, headers=granted(grant))
+            answer = decode_clipped(response.read(), WRAPPED_DEPTH)
             _expect("runtimeOperationMessageAppend", answer, "persisted")
         except BeeOSError as error:
             if not _answer_lost(error):
@@ -86,14 +90,21 @@ class Client(HttpClient):
         finished = _answers.is_finished(snapshot)
         return {"outcome": "reconciled" if finished else "outcome_unknown", "history": snapshot}
 
-    def _with_ids(self, operation: str, ids: list[str], status: str) -> Any:
+    def _with_ids(self, operation: str, ids: list[str], status: str) -> list[Any]:
+        """One answer, or several if the batch is refused as too large and must be halved."""
         # Short, because one thread does both: a silent ack must not cost a renewal.
         timeout = min(self._core.http.timeout, 10)
-        answer = self._core.call(
-            operation, body={"schemaVersion": 1, "deliveryIds": ids}, timeout=timeout
-        )
+        try:
+            answer = self._core.call(
+                operation, body={"schemaVersion": 1, "deliveryIds": ids}, timeout=timeout
+            )
+        except ApiError as error:
+            if error.status != 413 or len(ids) < 2:
+                raise
+            halves = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+            return [each for half in halves for each in self._with_ids(operation, half, status)]
         _expect(operation, answer, status)
-        return answer
+        return [answer]
 
 
 def _expect(operation: str, answer: Any, status: str) -> None:
@@ -101,9 +112,9 @@ def _expect(operation: str, answer: Any, status: str) -> None:
         raise ProtocolError(f"{operation}: the status is not {status!r}")
 
 
-def _ids(answer: Any, name: str) -> list[str]:
-    ids = as_object(answer).get(name)
-    return [item for item in ids if isinstance(item, str)] if isinstance(ids, list) else []
+def _ids(answers: list[Any], name: str) -> list[str]:
+    lists = (as_object(answer).get(name) for answer in answers)
+    return [item for ids in lists if isinstance(ids, list) for item in ids if isinstance(item, str)]
 
 
 def _answer_lost(error: BeeOSError) -> bool:

@@ -1,4 +1,9 @@
-"""The consumer: deliveries handed to a function on worker threads, at least once."""
+"""The consumer: deliveries handed to a function on worker threads, at least once.
+
+The intake's `reader` thread gives each delivery to the scheduler, a `worker` runs the handler, and
+`on_error` runs on a callback thread. A stop that one of these asks for runs on a `stop` thread,
+because none of them can wait for itself. There is no lock here but the intake's and scheduler's.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +13,12 @@ from functools import partial
 from typing import Callable
 
 from .. import lease
-from .._callbacks import blocking, check_result
 from .._net.scope import Scope
 from .._net.transport import Transport
-from .._scheduler import Scheduler, Turn
-from .._threads import Callbacks, join, on_own_thread, spawn
+from .._runtime.callback_queue import CallbackQueue
+from .._runtime.callbacks import blocking, check_result
+from .._runtime.scheduler import Scheduler, Slot
+from .._runtime.threads import call_user_code, join, on_own_thread, spawn
 from ..errors import BeeOSError, ConfigError
 from ..wire._json import check_depth
 from ..wire._types import Delivery
@@ -54,8 +60,8 @@ class Consumer:
         if workers < 1:
             raise ConfigError("workers must be 1 or more")
         self._transport, self._handler = transport, blocking(handler, "a handler")
-        self._workers, self._callbacks = Scheduler(workers), Callbacks("delivery")
-        self._report = partial(self._callbacks.post, [blocking(on_error)] if on_error else [])
+        self._workers, self._callbacks = Scheduler(workers), CallbackQueue("delivery")
+        self._error_listeners = [] if on_error is None else [blocking(on_error)]
         self._intake = Intake(
             transport,
             leases,
@@ -96,6 +102,9 @@ class Consumer:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def _report(self, error: Exception) -> None:
+        self._callbacks.post_or_drop(self._error_listeners, error)
+
     def _fail(self, error: BeeOSError) -> None:
         log.error("the consumer stops: %s", error)
         self._report(error)
@@ -110,15 +119,16 @@ class Consumer:
 
     def _receive(self, ticket: Ticket) -> None:
         # The lane keeps a redelivery from running beside a run that lost its ticket.
-        turn = self._workers.enter(ticket.id, ticket.id)
-        ticket.lost.watchers.add(partial(self._workers.leave, turn))
-        self._workers.run(turn, partial(self._handle, ticket, turn))
+        slot = self._workers.enter(ticket.id, ticket.id)
+        ticket.lost.watchers.add(partial(self._workers.leave, slot))
+        self._workers.run(slot, partial(self._handle, ticket, slot))
 
-    def _handle(self, ticket: Ticket, turn: Turn) -> None:
+    def _handle(self, ticket: Ticket, slot: Slot) -> None:
         try:
             if not (self._stopping or ticket.lost.is_set()):
                 check_depth(ticket.delivery["message"])
-                check_result(self._handler(ticket.delivery, Context(ticket, self._transport)))
+                context = Context(ticket, self._transport)
+                check_result(call_user_code(self._handler, ticket.delivery, context))
                 ticket.ack()
         except Exception as error:
             trace = not isinstance(error, BeeOSError)
@@ -126,4 +136,4 @@ class Consumer:
             self._report(error)
         finally:
             ticket.release()
-            self._workers.leave(turn)
+            self._workers.leave(slot)

@@ -1,30 +1,41 @@
-"""Holding a bounded number of deliveries: one thread reads, another renews and acknowledges.
+"""Reads deliveries from Cloud, and keeps a bounded number of them ours until they are done.
 
-Each delivery becomes a ticket, bound to the lease that it was read under.
+Each delivery becomes a ticket, bound to the lease that it was read under. A ticket is in `_working`
+until its owner acknowledges or releases it, and an acknowledged one is in `_unacked` until Cloud
+has been told. Both kinds are renewed, or else Cloud would deliver them again.
+
+The `reader` thread long-polls and hands out tickets. The `renewer` thread renews and acknowledges
+them in batches. Any thread may finish a ticket, and the lease thread comes when the lease changes.
+
+The conditions `_for_reader` and `_for_renewer` share one lock. It guards the two tables, `_wanted`
+and `_closing`. It is not held during a request, or while `receive` or a ticket's watchers run, but
+`capacity()` is called under it. `_renew_at` and `_ack_at` are set under it, except by the renewer,
+which is their only reader.
 """
 
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from typing import Callable
 
-from .. import backoff, lease
-from .._face import core_of
-from .._net.clock import steady
-from .._net.scope import ONCE, Pinned, Scope
+from .. import lease
+from .._net.scope import ONCE, PERSISTENT, Pinned, Scope
 from .._net.transport import Transport
-from .._threads import Stop, join, spawn_loop
-from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost
+from .._runtime.clock import steady
+from .._runtime.face import core_of
+from .._runtime.threads import WatchedEvent, join, spawn_loop
+from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError
 from ..wire._types import Delivery
 from ._client import Client
 
 log = logging.getLogger("beeos.delivery")
 
-_GATHER = 0.05  # seconds that an ack, or a read into a backlog, waits for company
+_GATHER = 0.05  # seconds that an ack, or a read during a backlog, waits to make a larger batch
 _MAX_UNACKED = 512
+_FEWER_FOR = 600.0  # seconds of smaller reads after one that was too large, until it has come again
 _REPEAT_AFTER = 30.0  # seconds before the same failure is logged again
-_RETRY = backoff.BackoffPolicy(float("inf"), 100, 15_000, 2)
 
 
 class Ticket:
@@ -35,11 +46,13 @@ class Ticket:
         delivery: Delivery,
         source: Pinned,
         finish: Callable[[Ticket, bool], None],
+        queued_after: float,
     ) -> None:
         self._source, self._finish = source, finish
         self.delivery, self.lease = delivery, source.lease
         self.id = delivery["deliveryId"]
-        self.lost = Stop()
+        self.queued_after = queued_after  # on the steady clock, unless it is a redelivery
+        self.lost = WatchedEvent()
 
     def current(self) -> lease.Lease:
         if self.lost.is_set():
@@ -71,7 +84,7 @@ class Intake:
         block: float = 5.0,
         idle_delay: float = 0.5,
         renew_interval: float = 20.0,
-        wary: bool = False,
+        detect_proxies: bool = False,
         on_error: Callable[[Exception], object] = lambda error: None,
     ) -> None:
         if min(capacity(), read_count) < 1 or renew_interval <= 0 or min(block, idle_delay) < 0:
@@ -79,16 +92,17 @@ class Intake:
         self._transport, self._leases, self._receive = transport, core_of(leases), receive
         self._capacity, self._read_count, self._block = capacity, read_count, block
         self._idle_delay, self._renew_interval = idle_delay, renew_interval
-        self._wary, self._on_error = wary, on_error
-        self._paused, self._closed = Stop(), Stop()
+        self._detect_proxies, self._on_error = detect_proxies, on_error
+        self._paused, self._closed = WatchedEvent(), WatchedEvent()
         self._last_logged: dict[str, tuple[str, float]] = {}
-        lock = threading.Lock()  # guards all below
+        lock = threading.Lock()
         self._for_reader = threading.Condition(lock)
         self._for_renewer = threading.Condition(lock)
         self._working: dict[str, Ticket] = {}
         self._unacked: dict[str, Ticket] = {}
         self._wanted = 1  # the room that the reader waits for
         self._renew_at = self._ack_at = 0.0
+        self._emptied_at = -math.inf  # when the last read began that left Cloud's queue empty
         self._closing = False
         self._reader: threading.Thread | None = None
         self._renewer: threading.Thread | None = None
@@ -105,6 +119,11 @@ class Intake:
             self._for_reader.notify()
         join(self._reader, 5)
 
+    def notice_room(self) -> None:
+        """Call this when `capacity()` has grown."""
+        with self._for_reader:
+            self._for_reader.notify()
+
     def close(self) -> None:
         """Send the last acknowledgements, and let go of the rest."""
         with self._for_renewer:
@@ -118,10 +137,13 @@ class Intake:
         self._lose(lambda ticket: True)
 
     def _room(self) -> int:
-        return 0 if len(self._unacked) >= _MAX_UNACKED else self._capacity() - len(self._working)
+        if len(self._unacked) >= _MAX_UNACKED:
+            return 0
+        return self._capacity() - len(self._working)
 
     def _read(self) -> None:
-        delays, backlog = _RETRY.delays(), False
+        delays, backlog = PERSISTENT.delays(), False
+        fewer, fewer_until = 1, 0.0
         while True:
             held, count = self._wait_for_room(backlog)
             if self._paused.is_set():
@@ -129,27 +151,33 @@ class Intake:
             if held is None:
                 continue
             began = steady()
+            if began < fewer_until:
+                count = min(count, fewer)
             try:
                 deliveries = self._client(held, self._paused).read(count=count, block=self._block)
             except BeeOSError as error:
+                if isinstance(error, LimitError):
+                    fewer, fewer_until = max(count // 8, 1), steady() + _FEWER_FOR
                 self._report("reading deliveries", error)
                 self._pause_reading(max(next(delays), error.retry_after or 0), held)
                 continue
-            delays, backlog = _RETRY.delays(), len(deliveries) >= count
+            delays, backlog = PERSISTENT.delays(), len(deliveries) >= count
             self._admit(deliveries, held)
+            if not backlog:
+                self._emptied_at = began
             if not deliveries and steady() - began < max(self._block / 2, 0.05):
                 self._pause_reading(self._idle_delay, held)  # Cloud did not hold the poll
 
     def _wait_for_room(self, backlog: bool) -> tuple[lease.Lease | None, int]:
         if self._leases.valid() is None:
-            self._leases.doubt()
+            self._leases.heartbeat_soon()
         with self._for_reader:
             if backlog:  # one read for many deliveries costs less than one for each
                 self._wanted = min(self._read_count, self._capacity() // 2)
                 self._for_reader.wait_for(self._can_read, _GATHER)
             self._wanted = 1
             self._for_reader.wait_for(self._can_read)
-            return self._leases.valid(), min(self._read_count, self._room())
+            return self._leases.valid(), max(1, min(self._read_count, self._room()))
 
     def _can_read(self) -> object:
         return self._paused.is_set() or (self._room() >= self._wanted and self._leases.valid())
@@ -169,7 +197,9 @@ class Intake:
                 self._renew_at = steady() + self._renew_interval
                 self._for_renewer.notify()
             for delivery in deliveries:
-                ticket = Ticket(delivery, Pinned(self._leases, held), self._finish)
+                ticket = Ticket(
+                    delivery, Pinned(self._leases, held), self._finish, self._emptied_at
+                )
                 if ticket.id not in self._working and ticket.id not in self._unacked:
                     self._working[ticket.id] = ticket
                     tickets.append(ticket)
@@ -194,26 +224,24 @@ class Intake:
                 self._for_reader.notify()
 
     def _renew_and_ack(self) -> None:
-        delays = _RETRY.delays()
+        delays = PERSISTENT.delays()
         while True:
             with self._for_renewer:
-                while not self._closing:
-                    due = min(self._renew_at, self._ack_at) if self._unacked else self._renew_at
-                    if not (self._working or self._unacked):
-                        self._for_renewer.wait()
-                    elif due > steady():
-                        self._for_renewer.wait(due - steady())
-                    else:
-                        break
+                self._wait_until_due()
                 if self._closed.is_set() or (self._closing and not self._unacked):
                     return
                 renewing = not self._closing and self._renew_at <= steady()
-                tickets = [*self._unacked.values(), *(self._working.values() if renewing else ())]
+                tickets = list(self._unacked.values())
+                if renewing:
+                    tickets += self._working.values()
             if not tickets:
                 continue
             try:
-                (self._renew if renewing else self._ack)(tickets)
-                delays = _RETRY.delays()
+                if renewing:
+                    self._renew(tickets)
+                else:
+                    self._ack(tickets)
+                delays = PERSISTENT.delays()
             except BeeOSError as error:
                 self._report("renewing" if renewing else "acknowledging", error)
                 delay = max(next(delays), error.retry_after or 0)
@@ -225,6 +253,17 @@ class Intake:
                         self._closed.wait(delay)
                 else:
                     self._forget(tickets)
+
+    def _wait_until_due(self) -> None:
+        """With the lock held, wait until it is time to renew, to acknowledge or to close."""
+        while not self._closing:
+            due = min(self._renew_at, self._ack_at) if self._unacked else self._renew_at
+            if not (self._working or self._unacked):
+                self._for_renewer.wait()
+            elif due > steady():
+                self._for_renewer.wait(due - steady())
+            else:
+                return
 
     def _renew(self, tickets: list[Ticket]) -> None:
         began = steady()
@@ -239,8 +278,10 @@ class Intake:
         self._client(tickets[0].lease, self._closed).ack(ticket.id for ticket in tickets)
         self._forget(tickets)
 
-    def _client(self, held: lease.Lease, stop: Stop) -> Client:
-        return Client(self._transport, Scope(Pinned(self._leases, held), stop, ONCE, self._wary))
+    def _client(self, held: lease.Lease, stop: WatchedEvent) -> Client:
+        return Client(
+            self._transport, Scope(Pinned(self._leases, held), stop, ONCE, self._detect_proxies)
+        )
 
     def _forget(self, tickets: list[Ticket]) -> None:
         with self._for_reader:
@@ -261,12 +302,12 @@ class Intake:
                 del self._working[ticket.id]
             self._unacked = {key: t for key, t in self._unacked.items() if not affected(t)}
             self._for_reader.notify()
-        for ticket in reversed(lost):  # last first, so that none starts in a freed worker
+        for ticket in reversed(lost):  # or a freed worker could start one that is about to be lost
             ticket.lost.set()
 
     def _report(self, doing: str, error: BeeOSError) -> None:
         if error.status in (401, 403, 409):
-            self._leases.doubt()
+            self._leases.heartbeat_soon()
         if not isinstance(error, (Cancelled, LeaseLost)):
             said, now = f"{doing} failed: {error}", steady()
             before, when = self._last_logged.get(doing, ("", 0.0))

@@ -1,8 +1,11 @@
-"""One harness per state folder.
+"""The file locks that keep a state folder to one harness. Any thread may call.
 
 SQLite's locks are POSIX locks, which a process loses when it closes any descriptor of the file, as
 a backup made from inside it does. Linux's open-file locks have no such flaw, and the two kinds keep
 each other out. Other systems are left with SQLite's.
+
+Windows can be asked about a lock only by taking it, which would turn a starting harness away. So
+there the holder also locks one further byte as a sign, and those who only look try that one.
 """
 
 from __future__ import annotations
@@ -10,14 +13,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import sqlite3
 import struct
 import sys
 from functools import partial
 from pathlib import Path
+from typing import IO
 
-from .._forks import undone_in_children
+from .._runtime.forks import undone_in_children
 from ..errors import StateError
+
+if sys.platform == "win32":
+    import msvcrt
 
 LOCK_NAME = "lock"
 
@@ -28,19 +34,26 @@ _SQLITES_END = 0x40000200
 # The bytes on which SQLite shows that it has a database, and that database's index, open.
 _DATABASE_IN_USE, _INDEX_IN_USE = (0x40000002, 510), (128, 1)
 
+# Folders that a process holds by SQLite's lock, with its id. It must not open their lock files.
+_held_by_sqlite: set[tuple[int, Path]] = set()
+
 
 def claim(folder: Path) -> contextlib.ExitStack:
     """Hold the folder until the result is closed, or the process ends."""
+    import sqlite3  # the relay's client uses this module too, and needs no SQLite
+
     try:
         with contextlib.ExitStack() as held:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not _lock(
-                held, str(folder / LOCK_NAME), 0, _SQLITES_END + os.getpid(), exclusive=True
-            ):
-                lock = sqlite3.connect(str(folder / LOCK_NAME), timeout=0, check_same_thread=False)
+            path = str(folder / LOCK_NAME)
+            if not _lock(held, path, 0, _SQLITES_END + os.getpid(), exclusive=True):
+                lock = sqlite3.connect(path, timeout=0, check_same_thread=False)
                 held.callback(lock.close)
                 lock.execute("PRAGMA journal_mode = MEMORY")
                 lock.execute("BEGIN EXCLUSIVE")
+                _put_up_sign_on_windows(held, path)
+                _held_by_sqlite.add(ours := (os.getpid(), folder.resolve()))
+                held.callback(_held_by_sqlite.discard, ours)
             return held.pop_all()
     except (OSError, sqlite3.Error) as error:
         if isinstance(error, BlockingIOError) or "is locked" in str(error):
@@ -53,20 +66,63 @@ def holder(folder: Path) -> int | None:
     """The id of the process that holds the folder, 0 if it does not show, or None if none does."""
     if not (folder / LOCK_NAME).exists():
         return None
-    try:
-        if sys.platform == "linux":
-            import fcntl
-
-            with contextlib.suppress(OSError), open(folder / LOCK_NAME, "rb") as file:
-                wish = _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)
-                kind, _, _, length, pid = _FLOCK.unpack(fcntl.fcntl(file, _F_OFD_GETLK, wish))
-                return None if kind == fcntl.F_UNLCK else int(max(pid, length - _SQLITES_END, 0))
-        claim(folder).close()
-    except StateError as error:
-        if error.code != "in_use":
-            raise
+    if (os.getpid(), folder.resolve()) in _held_by_sqlite:
         return 0
+    if lock_file := open_lock(folder):
+        with lock_file:
+            return holder_of(lock_file)
+    try:
+        with open(folder / LOCK_NAME, "rb") as file:
+            return 0 if _is_locked(file) else None
+    except OSError as error:
+        raise StateError(f"the state folder {folder} cannot be read: {error}") from None
+
+
+def _is_locked(file: IO[bytes]) -> bool:
+    if sys.platform == "win32":
+        file.seek(_SQLITES_END)
+        with contextlib.suppress(OSError):
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
+            return False
+    else:
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            os.lockf(file.fileno(), os.F_TEST, 0)
+            return False
+    return True
+
+
+def _put_up_sign_on_windows(held: contextlib.ExitStack, path: str) -> None:
+    if sys.platform == "win32":
+        file = held.enter_context(open(path, "rb"))  # noqa: SIM115
+        file.seek(_SQLITES_END)
+        msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)  # waits for one who is looking
+        held.callback(msvcrt.locking, file.fileno(), msvcrt.LK_UNLCK, 1)
+
+
+def open_lock(folder: Path) -> IO[bytes] | None:
+    """The lock file, to ask `holder_of` about. None if there is none, or the system cannot say."""
+    if sys.platform != "linux":
+        return None
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(folder / LOCK_NAME, "rb"))
+        holder_of(file)  # raises where there are no open-file locks
+        stack.pop_all()
+        return file
     return None
+
+
+def holder_of(lock_file: IO[bytes]) -> int | None:
+    """As `holder`, for a lock file that may have been deleted since it was opened."""
+    if sys.platform == "win32":
+        raise OSError("there are no open-file locks")
+    import fcntl
+
+    question = _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)  # what would block a lock on all of it?
+    kind, _, _, length, pid = _FLOCK.unpack(fcntl.fcntl(lock_file, _F_OFD_GETLK, question))
+    if kind == fcntl.F_UNLCK:
+        return None
+    return int(max(pid, length - _SQLITES_END, 0))
 
 
 def show_in_use(held: contextlib.ExitStack, database: str) -> None:

@@ -3,6 +3,10 @@
 An operation is `received` (tried, but its handler has not started), `began`, `finished` (its
 verdict is known here), and then `settled` (Cloud has it), `refused` (Cloud will not take it)
 or `abandoned` (given up).
+
+The harness's workers and its intake write here, and the upkeep thread restores lost files. The one
+lock, taken by `with self`, guards the connection and the hold on the folder. It is held across
+writes to the disk, and no other part's lock is taken under it.
 """
 
 from __future__ import annotations
@@ -14,9 +18,9 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._paths import expand
+from .._runtime.paths import expand
 from ..errors import StateError
-from ..wire._json import decode_batch, encode, utf8
+from ..wire._json import WRAPPED_DEPTH, decode_batch, encode, utf8
 from ._folder import LOCK_NAME, claim, file_ids, show_in_use
 
 FILE_NAME = "journal.sqlite3"
@@ -62,10 +66,12 @@ class Journal:
     def __init__(self, folder: Path | None) -> None:
         self._where = str(folder / FILE_NAME) if folder else ":memory:"
         self._keep = _KEEP_ON_DISK if folder else _KEEP_IN_MEMORY
-        self._lock = threading.Lock()  # guards the connection
-        self._folder, self._files = folder, [self._where + end for end in ("", "-wal", "-shm")]
-        self._claim = self._open = contextlib.ExitStack()
-        self._claimed: object = None
+        self._lock = threading.Lock()
+        self._folder = folder  # None in memory, and once it is closed
+        self._files = [self._where + end for end in ("", "-wal", "-shm")]
+        self._claim = contextlib.ExitStack()  # closing it frees the folder
+        self._open = contextlib.ExitStack()  # closing it closes the database
+        self._claimed: object = None  # the id of the lock file that is held
         try:
             self._hold_folder()
             self._connect(None)
@@ -79,7 +85,7 @@ class Journal:
             self._claim.close()
             self._folder = None
 
-    def mend(self) -> bool:
+    def restore_if_lost(self) -> bool:
         """If the files were deleted or replaced, take the folder and write them again."""
         with self:
             if not self._folder:
@@ -90,7 +96,7 @@ class Journal:
             copy = _connect(":memory:")
             self._db.backup(copy)
             self._open.close()
-            self._db, self._opened = copy, []  # which serves if the rest fails
+            self._db, self._opened = copy, []  # the copy serves if the rest fails
             for path in self._files:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
@@ -99,6 +105,7 @@ class Journal:
             return True
 
     def _hold_folder(self) -> None:
+        """The new lock is taken before the old one is freed, which a standby relies on."""
         if self._folder and file_ids(self._folder / LOCK_NAME) != self._claimed:
             before, self._claim = self._claim, claim(self._folder)
             self._claimed = file_ids(self._folder / LOCK_NAME)
@@ -114,6 +121,8 @@ class Journal:
                     db.executescript(_SCHEMA)
                 db.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                    # Only with these does a flush on macOS get past the drive's own cache.
+                    "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON;"
                     "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 4194304;"
                     f"PRAGMA user_version = {VERSION};"  # a write, to find a read-only disk now
                 )
@@ -134,27 +143,27 @@ class Journal:
         with self:
             self._db.execute("PRAGMA synchronous = FULL")
             try:
-                return self._insert(operation_id, method, "began", saved, None) or self._update(
-                    "state = 'began', run = ?, tries = tries + (state = 'began')",
-                    (saved,),
-                    operation_id,
-                    "state IN ('received', 'began')" if again else "state = 'received'",
-                )
+                if self._insert(operation_id, method, "began", saved, None):
+                    return True
+                # A start that was cut short counts as a try. In SQL, a true comparison is 1.
+                change = "state = 'began', run = ?, tries = tries + (state = 'began')"
+                only_if = "state IN ('received', 'began')" if again else "state = 'received'"
+                return self._update(change, (saved,), operation_id, only_if)
             finally:
                 self._db.execute("PRAGMA synchronous = NORMAL")
 
     def finish(self, operation_id: str, method: str, run: Any, verdict: Any) -> Any:
         """Record a verdict before Cloud hears of it. The first one stands, and is returned."""
-        saved, data = run and encode(run), encode(verdict)
+        saved, data = run and encode(run), encode(verdict, WRAPPED_DEPTH)
         with self:
-            stored = self._update(
-                "state = 'finished', run = coalesce(?, run), verdict = ?",
-                (saved, data),
-                operation_id,
-                "verdict IS NULL AND state != 'settled'",
-            ) or self._insert(operation_id, method, "finished", saved, data)
-            earlier = None if stored else self._find(operation_id)
-        return (earlier and earlier.verdict) or verdict
+            change = "state = 'finished', run = coalesce(?, run), verdict = ?"
+            only_if = "verdict IS NULL AND state != 'settled'"
+            if self._update(change, (saved, data), operation_id, only_if):
+                return verdict
+            if self._insert(operation_id, method, "finished", saved, data):
+                return verdict
+            earlier = self._find(operation_id)
+        return earlier.verdict if earlier and earlier.verdict else verdict
 
     def settle(self, operation_id: str) -> None:
         """Cloud has the verdict, so only the fact is kept."""
