@@ -14,12 +14,13 @@ AGENT = "import threading\ndef answer(prompt): threading.Event().wait()"
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_50000_queued_cost_what_5000_do(cloud, spawn, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
+    process = spawn("run", "agent.py:answer", "--renew-interval", "0.05")
+    cloud.wait_until(lambda: cloud._realtime.connections)
     prompts = [cloud.prompt("hi", conversation_id=str(number)) for number in range(100)]
-    process, seen = None, []
+    seen = []
     for queued in (5_000, 50_000):
         while len(cloud._operations.pending) < queued:
             cloud.duplicate(prompts[-1])
-        process = process or spawn("run", "agent.py:answer", "--renew-interval", "0.05")
         cloud.wait_until(lambda: all(prompt.messages for prompt in prompts[:8]))
         enough = len(cloud.requests(RENEW)) + 10
         cloud.wait_until(lambda: len(cloud.requests(RENEW)) > enough)  # noqa: B023
@@ -30,5 +31,5 @@ def test_50000_queued_cost_what_5000_do(cloud, spawn, tmp_path):
         seen.append((len(cloud._operations.claimed), threads, kilobytes))
     print("claimed, threads, kB resident:", seen)
     assert seen[0][:2] == seen[1][:2] and seen[0][0] == 8 + 32
-    assert seen[0][1] <= 8 + 8 + 8  # workers, at most as many senders, and the harness's own
+    assert seen[0][1] <= 8 + 8 + 12  # workers, at most as many senders, and the harness's own
     assert seen[1][2] - seen[0][2] < 1024

@@ -38,7 +38,9 @@ def test_a_prompt_streams_and_is_reported_in_order(cloud, gate):
     assert (prompt.wait().text, prompt.result) == (TEXT + " more", {"stopReason": "end_turn"})
     assert prompt.reply["parts"][0]["type"] == "source" and len(cloud.messages()) == 2
     steps = [r.operation for r in cloud.requests() if r.method != "GET" and r.operation != READ]
-    steps = [step for step in steps if step != "runtimeRealtimeTokenCreate"]
+    steps = [
+        step for step in steps if step not in ("runtimeRealtimeTokenCreate", "runtimeHeartbeat")
+    ]
     steps = [step for step, before in zip(steps[1:], steps) if step != before]
     assert set(steps[:2]) == {RUN_START, APPEND}
     assert steps[2:] == [PATCH, RUN_FINISH, APPEND, "runtimeDeliveriesAck"]
@@ -133,12 +135,9 @@ def test_exactly_the_handled_methods_are_advertised(cloud):
 
 
 def test_mistakes_in_registering_fail_at_once(cloud, harness):
-    async def asynchronous(call):
-        pass
-
     with pytest.raises(ConfigError, match="did you mean 'models/list'"):
         harness.on("model/list")
-    for wrong in (asynchronous, lambda: None, "text"):
+    for wrong in (lambda: None, "text"):
         with pytest.raises(ConfigError, match="a handler is"):
             harness.on_prompt(wrong)
     harness.on_prompt(print)
@@ -307,9 +306,15 @@ def test_a_forbidden_run_does_not_run(cloud, status):
 
 
 def test_stop_ends_the_poll_drains_and_leaves_no_thread(cloud, gate):
-    harness = cloud.serve(lambda prompt: gate.wait() and "drained")
+    began = threading.Event()
+
+    def answer(prompt):
+        began.set()
+        return gate.wait() and "drained"
+
+    harness = cloud.serve(answer)
     running, queued = cloud.prompt("one"), cloud.prompt("two")
-    until(lambda: running.messages and len(session(harness)._roster.operations()) == 2)
+    until(lambda: began.is_set() and len(session(harness)._roster.operations()) == 2)
     stopper = threading.Thread(target=harness.stop)
     stopper.start()
     until(lambda: len(session(harness)._roster.operations()) == 1)
@@ -354,7 +359,7 @@ def test_slow_renewals_do_not_starve_acks(cloud, gate):
 def test_a_users_thread_waits_for_the_drain_whatever_its_name(cloud, harness):
     def use():
         with harness:
-            cloud.wait_until(lambda: prompt.messages)
+            until(lambda: harness.stats()["handlers_running"])
         seen.append(prompt.acknowledged)
 
     harness.on_prompt(lambda prompt: str(until(lambda: not harness.stats()["ready"])))
@@ -363,3 +368,20 @@ def test_a_users_thread_waits_for_the_drain_whatever_its_name(cloud, harness):
     thread.start()
     thread.join(PATIENCE)
     assert seen == [True]
+
+
+@pytest.mark.parametrize("is_its_own", [True, False])
+def test_what_a_handler_raises_after_a_cancel_is_logged_if_it_is_its_own(cloud, caplog, is_its_own):
+    def answer(prompt):
+        if prompt.text == "go":
+            prompt.reply.write("working")
+            prompt.cancelled.wait(PATIENCE)
+            {}["rollback"] if is_its_own else prompt.reply.write("late")
+
+    cloud.serve(answer)
+    prompt = cloud.prompt("go")
+    cloud.wait_until(lambda: prompt.text)
+    cloud.cancel(prompt)
+    cloud.prompt("next").wait()
+    logged = [record.exc_info[0] for record in caplog.records if record.exc_info]
+    assert (prompt.wait().outcome, logged) == ("cancelled", [KeyError] if is_its_own else [])

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from beeos import Harness, keygen
 from beeos._net.server import Server
 from beeos.errors import ConfigError
-from support import APPEND, PATIENCE, RUN_START, runner, session, until
+from support import APPEND, IS_POSIX, PATIENCE, RUN_START, posix_only, runner, session, until
 
 
 @pytest.fixture
@@ -36,7 +36,8 @@ def test_the_doctor_leaves_a_live_harness_alone(cloud, doctor):
 def test_the_doctor_warns_of_the_clock_and_the_keys_mode_and_writes_nothing(cloud, doctor):
     cloud.key_file.chmod(0o644)
     done = doctor()
-    assert done.returncode == 0 and "warn  clock" in done.stdout and "chmod 600" in done.stdout
+    assert done.returncode == 0 and "warn  clock" in done.stdout
+    assert ("chmod 600" in done.stdout) == IS_POSIX
     assert not cloud.state_dir.exists() and not cloud.requests("runtimeRegister")
 
 
@@ -77,7 +78,12 @@ def test_metrics_are_the_numbers_of_stats(cloud, gate):
     cloud.prompt("later")
     until(lambda: harness.stats()["handlers_running"])
     families = text_string_to_metric_families(get(harness, "/metrics").text)
-    served = {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+    served = {
+        (s.name, *s.labels.values()): s.value
+        for each in families
+        if each.type != "histogram"
+        for s in each.samples
+    }
     expected = {}
     for name, value in harness.stats().items():
         rows = {(k,): v for k, v in value.items()} if isinstance(value, dict) else {(): value}
@@ -113,6 +119,7 @@ def test_a_taken_health_port_is_a_setting_to_fix(cloud):
             harness.start()
 
 
+@posix_only("SIGTERM")
 def test_json_logs_carry_the_operation_and_the_trace_shows_a_refused_shape(cloud, spawn, tmp_path):
     (tmp_path / "bot.py").write_text("def answer(prompt): 1 / 0")
     cloud.inject(RUN_START, status=422, message="unknown field runtimeRunId")

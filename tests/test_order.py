@@ -88,6 +88,21 @@ def test_cancelling_a_redelivered_prompt_in_line_registers_no_run(cloud, serve, 
     gate.set()
 
 
+def test_a_run_left_by_an_earlier_delivery_is_finished_even_from_the_line(
+    cloud, serve, heard, gate
+):
+    late = cloud.prompt("late", deadline=-1)
+    for delivery in cloud._operations.pending.values():
+        delivery.count = 1  # so its run is registered only in order to be finished
+    unfinished = cloud.inject(RUN_FINISH, times=10**6, **THROTTLED)
+    cloud.prompt("slow")
+    serve()
+    until(lambda: heard and unfinished.hits)
+    unfinished.clear()
+    assert late.wait().outcome == "expired" and late._ledger.run["state"] == "failed"
+    gate.set()
+
+
 def test_started_goes_beside_the_runs_start_and_the_handler_waits_for_both(cloud):
     seen = []
 

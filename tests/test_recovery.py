@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from beeos import BeeOSError, _threads, backoff, journal
-from beeos.harness import _operation, _report
+from beeos import BeeOSError, backoff, journal
+from beeos._runtime import threads
+from beeos.harness import _link, _operation
 from support import (
     ACK,
     APPEND,
@@ -242,7 +243,7 @@ def test_a_response_refused_for_good_is_kept_and_never_run_again(cloud, harness,
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_report, "PERSISTENT", backoff.BackoffPolicy(2, 1, 1, 1))
+    monkeypatch.setattr(_link, "persistent_for", lambda _: backoff.BackoffPolicy(2, 1, 1, 1))
     monkeypatch.setattr(_operation, "MAX_TRIES", 3)
 
 
@@ -351,7 +352,7 @@ def test_a_system_that_refuses_threads_only_slows_the_work(cloud, monkeypatch):
         prompt.cancelled.wait(PATIENCE * (prompt.text == "late"))
 
     cloud.serve(answer, renew_interval=0.1)
-    monkeypatch.setattr(_threads, "spawn", refuse)
+    monkeypatch.setattr(threads, "spawn", refuse)
     late = cloud.prompt("late", deadline=1)
     others = [cloud.prompt(name, conversation_id=name) for name in "ab"]
     assert [each.wait().text for each in others] == ["a", "b"] and late.wait().outcome == "expired"
@@ -400,3 +401,18 @@ def test_parts_that_went_out_after_the_verdict_was_saved_are_not_added_twice(clo
     cloud.fence_lease()
     held.clear()
     assert (len(prompt.wait().reply["parts"]), len(prompt.text)) == (1, 200_000)
+
+
+@pytest.mark.cloud(redelivery_after=1)
+@pytest.mark.parametrize("fault", [{"status": 503}, {"delay": 30}])
+def test_a_stop_sends_back_a_prompt_that_cloud_has_not_let_start(cloud, fault):
+    runs = []
+    stuck = cloud.inject(RUN_START, times=1000, **fault)
+    first = cloud.serve(runs.append, drain_timeout=3600)
+    prompt = cloud.prompt("hi")
+    cloud.wait_until(lambda: stuck.hits)
+    first.stop()
+    assert not runs and not prompt.outcome and not journal.unsettled(cloud.state_dir)
+    stuck.clear()
+    cloud.serve(runs.append, renew_interval=0.1)
+    assert prompt.wait().outcome == "succeeded" and len(runs) == 1

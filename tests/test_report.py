@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 
-from support import PATIENCE, RUN_FINISH, runner
+import pytest
+
+from support import PATIENCE, RUN_FINISH, posix_only, runner
 
 
 def test_a_report_says_what_cloud_took_and_holds_nothing_private(cloud, spawn, tmp_path):
@@ -35,3 +37,24 @@ def test_it_refuses_beside_a_live_harness(cloud, tmp_path):
     done = runner("doctor", "--report", cwd=tmp_path, env={**os.environ, **cloud.environment})
     assert done.returncode == 1 and "a harness is running" in done.stderr
     assert len(cloud.requests("runtimeRegister")) == 1
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        pytest.param(
+            order,
+            marks=pytest.mark.cloud(
+                newest_first=order == "newest", latest_offset_per_page=per_page
+            ),
+        )
+        for order, per_page in (("oldest", True), ("newest", True), ("oldest", False))
+    ],
+)
+@posix_only("SIGTERM")
+def test_the_order_of_pages_is_found_whatever_latest_offset_means(cloud, spawn, tmp_path, order):
+    process = spawn("doctor", "--report")
+    cloud.prompt("hi").wait()
+    process.terminate()
+    assert process.wait(PATIENCE) == 0
+    assert f"{order} first" in (tmp_path / "beeos-report.txt").read_text()

@@ -36,7 +36,7 @@ def test_secrets_stay_secret(cloud, harness, caplog, gate):
         )
         sent = client.files.upload(io.BytesIO(b"x"), file_name="f")
         shown.extend([client.files.resolve(sent["fileId"]), client.files.presign("a", "b")])
-        shown.append(claims.Client(harness._core.parts.transport, harness.lease).next())
+        shown.append(claims.Client(harness._core.setup.transport, harness.lease).next())
         failing(lambda: prompt.chat.deliver_cron(prompt.conversation_id, "boom"))
         failing(lambda: prompt.files.presign_output("boom"))
         failing(lambda: prompt.chat.history_boundary("boom", "prepare", {}))
@@ -63,9 +63,9 @@ def test_secrets_stay_secret(cloud, harness, caplog, gate):
     harness.stop()
     files += [path.read_bytes() for path in cloud.state_dir.iterdir()]
     shown += [
-        harness._core.parts.settings,
-        harness._core.parts.transport._core.key,
-        vars(harness._core.parts.transport._core.key),
+        harness._core.setup.settings,
+        harness._core.setup.transport._core.key,
+        vars(harness._core.setup.transport._core.key),
         harness.stats(),
     ]
 

@@ -1,59 +1,65 @@
-"""Declaring the user's agents to Cloud. A sync deactivates all others, so none goes unasked."""
+"""Telling Cloud which agents this instance has, so that users can address them.
+
+Cloud deactivates every agent that a sync leaves out, so nothing is sent unless the settings name
+some. One background thread tries until Cloud has taken them, and it alone sets `is_pending`, so
+there is no lock.
+"""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, Mapping
+import logging
 
-from .. import backoff, gateway
-from .._face import core_of
-from .._net.scope import Scope
-from .._threads import Pool, Stop
-from ..errors import BeeOSError, Cancelled
-from ..wire._agents import sync_body
-from ..wire._lease import Lease
-from ..wire._methods import PROMPT
-from ._parts import Parts
+from .. import backoff
+from .._net.caller import Caller
+from .._net.scope import ONCE, Scope
+from .._runtime.face import core_of
+from .._runtime.threads import Pool, WatchedEvent
+from ..errors import Cancelled
 from ._services import log
+from ._setup import Setup
 
 
 class Declaration:
-    """Syncs under the first lease of a session, and under the next if Cloud was out of reach."""
+    def __init__(self, setup: Setup) -> None:
+        self._keeper, self.stop = core_of(setup.lease), WatchedEvent()
+        scope = Scope(None, self.stop, ONCE, detect_proxies=True)
+        # Not the gateway client, which a vendored copy may lack.
+        self._caller = Caller(core_of(setup.transport), scope)
+        self._body = setup.settings.agent_sync
+        if self._body is None and setup.settings.agents:
+            from ..wire._agents import sync_body
 
-    def __init__(self, parts: Parts, background: Pool) -> None:
-        self._transport, self._keeper = parts.transport, core_of(parts.lease)
-        self._background, self.stop = background, Stop()
-        self._tried_under: Lease | None = None
-        self._body = parts.settings.agent_sync
-        if self._body is None and parts.settings.agents:
             self._body = sync_body(
-                parts.settings.agents,
-                prompts=PROMPT in parts.handlers,
-                a2a=bool(core_of(parts.realtime).message_listeners),
-                terminal=parts.shell is not None,
-                models="models/list" in parts.handlers,
+                setup.settings.agents,
+                setup.handlers,
+                a2a=setup.hears_agents,
+                terminal=setup.shell is not None,
             )
+        self.is_pending = self._body is not None
+        self._has_begun = False
 
-    def on_lease(self) -> None:
-        lease = self._keeper.valid()
-        if (
-            self._body is not None
-            and lease
-            and lease != self._tried_under
-            and not self.stop.is_set()
-        ):
-            self._tried_under = lease
-            self._background.submit(partial(self._sync, self._body))
+    def on_lease(self, background: Pool) -> None:
+        """On the lease's thread."""
+        if self.is_pending and not self._has_begun and self._keeper.valid():
+            self._has_begun = True
+            background.submit(self._keep_trying)
 
-    def _sync(self, body: Mapping[str, Any]) -> None:
-        scope = Scope(None, self.stop, backoff.STARTUP, wary=True)
-        try:
-            gateway.Client(self._transport, scope).agents.sync(body)
-            log.info("the agent is declared to Cloud")
-        except Cancelled:
-            return
-        except BeeOSError as error:
-            log.error("the agent is not declared, so nobody may be able to address it: %s", error)
-            if error.transient:
+    def _keep_trying(self) -> None:
+        """Even a refusal may pass, once the instance's owner has put something right."""
+        last_cause = None
+        for delay in backoff.RECONNECT.delays():
+            try:
+                if self._keeper.valid():  # Cloud takes a sync only while there is a lease
+                    self._caller.call("agentSync", body=self._body)
+                    self.is_pending = False
+                    log.info("the agent is declared to Cloud")
+                    return
+            except Cancelled:
+                pass
+            except Exception as error:  # a signer may raise anything
+                cause = type(error), getattr(error, "status", None)
+                level = logging.DEBUG if cause == last_cause else logging.ERROR
+                log.log(level, "the agent is not declared yet, so nobody can address it: %s", error)
+                last_cause, delay = cause, max(delay, getattr(error, "retry_after", None) or 0)
+            if self.stop.wait(delay):
                 return
-        self._body = None

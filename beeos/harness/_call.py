@@ -1,24 +1,28 @@
-"""What a handler receives, and how what a prompt handler gives back reaches its reply."""
+"""What a handler receives.
+
+Any thread may use a call. Its only lock is in `on_cancel`, and picks who runs the callback.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterable
-from typing import Any, Callable, Generator, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from .. import chat, gateway
-from .._callbacks import blocking
-from .._face import Face, core_of
+from .. import chat
 from .._net.caller import Caller
 from .._net.scope import Scope
-from .._threads import call_each
-from ..chat import Attachment, Turn
+from .._runtime.callbacks import blocking
+from .._runtime.face import Face, core_of
+from .._runtime.threads import call_each
 from ..errors import ConfigError
-from ..gateway import OperationFiles
 from ..wire import _assumed
-from ..wire._types import JsonObject
+from ..wire._types import CancelReason, JsonObject
 from ._report import Report
+
+if TYPE_CHECKING:
+    from ..chat import Agent
+    from ..gateway import Client as GatewayClient
+    from ..gateway import OperationFiles
 
 _OnCancel = TypeVar("_OnCancel", bound=Callable[[], object])
 
@@ -29,11 +33,29 @@ class Call(Face[Report]):
     def __init__(self, report: Report, scope: Scope) -> None:
         assert scope.stop
         self._core, self._scope, self._stop = report, scope, scope.stop
-        self.operation_id: str = report.invocation.operation_id
-        self.method: str = report.invocation.method
-        self.params: JsonObject = report.invocation.params
-        self.conversation_id: str | None = report.invocation.conversation_id
+        self.operation_id: str = report.link.invocation.operation_id
+        self.method: str = report.link.invocation.method
+        self.params: JsonObject = dict(report.link.invocation.params)  # cancels match on ours
+        self.conversation_id: str | None = report.link.invocation.conversation_id
         self.cancelled: threading.Event = scope.stop
+
+    @property
+    def deadline(self) -> float | None:
+        """When it is cancelled unless it has ended, as `time.time()` counts. None if never."""
+        link = self._core.link
+        return link.invocation.deadline and link.invocation.deadline - link.http.clock.offset
+
+    @property
+    def cancel_reason(self) -> CancelReason | None:
+        """Why `cancelled` is set: "user", "deadline", "lease" or "shutdown". Until then, None."""
+        return self._core.cancel_reason
+
+    @property
+    def agent(self) -> Agent:
+        """Which of the declared agents is addressed: `agent.id` and `agent.name`."""
+        link = self._core.link
+        patient = self._scope._replace(retry=link.retry)
+        return chat.Agent(_assumed.agent_id(link.invocation), Caller(link.http, patient))
 
     @property
     def chat(self) -> chat.Client:
@@ -41,21 +63,23 @@ class Call(Face[Report]):
         return _Chat(self._core, self._scope)
 
     @property
-    def gateway(self) -> gateway.Client:
+    def gateway(self) -> GatewayClient:
         """The gateway client, bound to this operation on any thread."""
-        return gateway.Client(self._core.services.transport, self._scope)
+        from .. import gateway
+
+        return gateway.Client(self._core.link.services.transport, self._scope)
 
     @property
     def files(self) -> OperationFiles:
         """This operation's inputs, outputs and resources, with its grant."""
-        return self.gateway.operation(self.operation_id, grant=self._core.grant)
+        return self.gateway.operation(self.operation_id, grant=self._core.link.grant)
 
     def progress(
         self, phase: str, current: float | None = None, total: float | None = None
     ) -> None:
         """Tell Cloud how far the work is, without waiting. A refusal is only logged."""
         self._scope.current()
-        self._core.progress(_assumed.progress(phase, current, total))
+        self._core.messages.progress.add(_assumed.progress(phase, current, total))
 
     def on_cancel(self, callback: _OnCancel) -> _OnCancel:
         """Call `callback()` once when `cancelled` is set, on a thread of its own.
@@ -66,7 +90,7 @@ class Call(Face[Report]):
 
         def post() -> None:
             if unclaimed.acquire(blocking=False):
-                self._core.services.on_cancel.submit(callback)
+                self._core.link.services.on_cancel.submit(callback)
 
         blocking(callback)
         self._stop.watchers.add(post)
@@ -87,16 +111,21 @@ class Prompt(Call):
         self.conversation_id: str = reply.conversation_id
         self.text: str = _assumed.prompt_text(self.params)
         self.model: str | None = _assumed.prompt_model(self.params)  # None for the default
-        self._patient = Scope(scope.leases, scope.stop, report.retry, wary=True)
-        self._caller = Caller(core_of(report.services.transport), self._patient)
+        self._patient = Scope(scope.leases, scope.stop, report.link.retry, detect_proxies=True)
+        self._caller = Caller(core_of(report.link.services.transport), self._patient)
         files = _assumed.prompt_attachments(self.params)
-        self.attachments: list[Attachment] = [Attachment(file, self._caller) for file in files]
+        self.attachments: list[chat.Attachment] = [
+            chat.Attachment(file, self._caller) for file in files
+        ]
 
-    def history(self, limit: int = 20) -> list[Turn]:
+    def history(self, limit: int = 20) -> list[chat.Turn]:
         """The last `limit` turns before this prompt, oldest first. It waits for Cloud."""
         if not (isinstance(limit, int) and limit >= 0):
             raise ConfigError("limit is a whole number of turns, 0 or more")
-        services, own_id = self._core.services, self.params["taskRequestMessageId"]
+        services, own_id = (
+            self._core.link.services,
+            self._core.link.invocation.params["taskRequestMessageId"],
+        )
         client = chat.Client(services.transport, self._patient)
         past = services.history.before(
             lambda cursor: client.history(self.conversation_id, cursor=cursor, limit=100),
@@ -104,14 +133,24 @@ class Prompt(Call):
             own_id,
             limit,
         )
-        return [Turn(row, self._caller) for row in past.turns]
+        return [chat.Turn(row, self._caller) for row in past.turns]
+
+    def messages(self, limit: int = 20) -> list[Any]:
+        """Up to `limit` earlier turns and then this prompt, as `{"role", "content"}` dicts of text.
+
+        The first and the last are the user's, the roles alternate, and no content is blank.
+        It waits for Cloud, as `history` does.
+        """
+        from ..chat._transcript import messages
+
+        return messages(self.history(limit), self.text, self.attachments)
 
 
 class _Chat(chat.Client):
     """Notes the streams that a handler opens, so that its failure can end them."""
 
     def __init__(self, report: Report, scope: Scope) -> None:
-        services = report.services
+        services = report.link.services
         super().__init__(services.transport, scope, delivery_key=services.delivery_key)
         self._streams = report.streams
 
@@ -119,28 +158,3 @@ class _Chat(chat.Client):
         reply = super().stream(conversation_id, **options)
         self._streams.append(core_of(reply))
         return reply
-
-
-def write_result(result: Any, reply: chat.Reply) -> None:
-    if isinstance(result, str):
-        core_of(reply).add_last(result)
-    elif isinstance(result, Iterable) and not isinstance(result, (bytes, dict)):
-        with contextlib.closing(_pieces(result)) as pieces:
-            for piece in pieces:
-                if isinstance(piece, dict):
-                    reply.add_part(piece)  # type: ignore[arg-type]
-                else:
-                    reply.write("" if piece is None else piece)
-    elif result is not None:
-        kind = type(result).__name__
-        raise TypeError(f"a prompt handler returns str or yields pieces, not {kind}")
-
-
-def _pieces(result: Any) -> Generator[Any, None, None]:
-    """What a handler yields, and then the text that it returns."""
-    try:
-        last = yield from result
-    finally:
-        getattr(result, "close", lambda: None)()  # a stream's own clean-up runs now
-    if isinstance(last, str):
-        yield last

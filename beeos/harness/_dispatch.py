@@ -1,16 +1,20 @@
-"""Deciding what becomes of each delivery. It runs on the reader, so it never waits."""
+"""Deciding what becomes of each delivery: to run it, refuse it, or report it from the journal.
+
+The reader calls `receive`, so nothing here waits for Cloud. A delivery whose grant needs keys that
+are not cached is admitted later, by a background thread. The lock guards the queue of those.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from functools import partial
-from typing import Callable, Mapping
+from typing import Callable, Container, Mapping
 
 from .. import chat
-from .._face import core_of
 from .._net.scope import PERSISTENT, Scope
-from .._threads import call_each
+from .._runtime.face import core_of
+from .._runtime.threads import call_each
 from ..delivery._intake import Ticket
 from ..errors import BeeOSError, GrantError, OperationError, ProtocolError, StateError
 from ..grants import Verifier
@@ -20,28 +24,35 @@ from ..wire._jwt import key_id
 from ..wire._methods import CANCEL
 from ..wire._redact import redact
 from ..wire._types import Message
-from ._call import Call
+from ._call import Call, Prompt
+from ._cancels import Cancels
+from ._missed_stops import MissedStops
 from ._operation import Operation
 from ._roster import Roster
 from ._services import Handler, Services, log, operation_log
 from ._state import Event
-
-_EARLY_CANCELS = 1_024
 
 
 class Dispatcher:
     """`grants` is the setting: "verify", "require" or "off"."""
 
     def __init__(
-        self, services: Services, roster: Roster, handlers: Mapping[str, Handler], grants: str
+        self,
+        services: Services,
+        roster: Roster,
+        handlers: Mapping[str, Handler],
+        offered_models: Container[str] | None,
+        grants: str,
+        heard_since: Callable[[], float | None],
     ) -> None:
         self._services, self._roster, self._handlers = services, roster, handlers
-        self._grants = grants
+        self._offered_models = offered_models
+        self._grants, self._cancels = grants, Cancels(roster)
+        self.missed_stops = MissedStops(services, roster, self._cancels, heard_since)
         self._verifier = Verifier(services.transport, strict=grants == "require")
+        self.on_prompt: Callable[[str], object] = lambda row_id: None  # told of each prompt's row
         self._lock = threading.Lock()  # guards the queue
         self._awaiting_keys: deque[tuple[str, Callable[[], None]]] = deque()  # each with its kid
-        # A cancel can outrun its prompt: over the realtime socket, or past a redelivery.
-        self._cancelled: OrderedDict[tuple[str | None, str], None] = OrderedDict()
 
     def receive(self, ticket: Ticket) -> None:
         try:
@@ -50,6 +61,8 @@ class Dispatcher:
             except ProtocolError as error:
                 self._set_aside(ticket, error)
                 return
+            if invocation.reply_id:
+                self.on_prompt(str(invocation.params.get("taskRequestMessageId")))
             if self._roster.attach(invocation.operation_id, ticket):
                 return
             entry = self._services.journal.find(invocation.operation_id)
@@ -63,21 +76,25 @@ class Dispatcher:
         operation = self._roster.add(ticket, invocation, entry)
         handler = self._handlers.get(invocation.method)
         may_repeat = handler and handler.idempotent and not operation.last_try
-        if entry and entry.state != "received" and not (entry.state == "began" and may_repeat):
-            # A verdict in the journal beats this one.
+        may_run_from = ("received", "began") if may_repeat else ("received",)
+        if entry and entry.state not in may_run_from:
+            # It was cut short, unless the journal has a verdict, which then beats this one.
             operation.interrupt(_assumed.unknown(operation.id), recovering=True)
         elif refusal := self._refusal(invocation, handler):
             _refuse(operation, refusal)
         else:
+            if handler and not self._is_on_offer(_assumed.model_asked_for(invocation)):
+                handler = handler._replace(function=_refuse_model)
             self._route_by_grant(operation, handler)
 
     def intercept(self, message: Message) -> bool:
         """Act on a realtime message if it is a cancel."""
         if message.get("type") != "chat_cancel":
+            self.missed_stops.on_row(message)
             return False
         target = _assumed.chat_cancel_target(message)
         if target:
-            self._cancel(None, target)
+            self._cancels.cancel(None, target)
         return True
 
     def _refusal(self, invocation: Invocation, handler: Handler | None) -> OperationError | None:
@@ -90,22 +107,27 @@ class Dispatcher:
             return OperationError("COMMAND_EXPIRED", message)
         return invocation.fault
 
+    def _is_on_offer(self, model: str | None) -> bool:
+        return model is None or self._offered_models is None or model in self._offered_models
+
     def _route_by_grant(self, operation: Operation, handler: Handler | None) -> None:
         """Admit it now, unless its grant's key must be fetched or others of that key still wait."""
         grant = operation.ticket.delivery.get("executionGrant") if self._grants != "off" else None
         kid = key_id(grant) if grant else None
-        if kid is not None:
-            cached = core_of(self._verifier.grant_keys).cached(kid)
-            if operation.invocation.method == CANCEL and self._grants == "verify":
-                grant = grant if cached else None  # this mode takes one with no grant at all
-            else:
-                with self._lock:
-                    if not cached or any(kid == each for each, _ in self._awaiting_keys):
-                        admit = partial(self._admit, operation, handler, grant)
-                        self._awaiting_keys.append((kid, admit))
-                        if len(self._awaiting_keys) == 1:
-                            self._services.background.submit(self._admit_awaiting)
-                        return
+        if kid is None:
+            self._admit(operation, handler, grant)
+            return
+        cached = core_of(self._verifier.grant_keys).cached(kid)
+        if operation.invocation.method == CANCEL and self._grants == "verify":
+            # A cancel must not wait, and this mode would take it with no grant at all.
+            self._admit(operation, handler, grant if cached else None)
+            return
+        with self._lock:
+            if not cached or any(kid == each for each, _ in self._awaiting_keys):
+                self._awaiting_keys.append((kid, partial(self._admit, operation, handler, grant)))
+                if len(self._awaiting_keys) == 1:
+                    self._services.background.submit(self._admit_awaiting)
+                return
         self._admit(operation, handler, grant)
 
     def _admit_awaiting(self) -> None:
@@ -139,38 +161,16 @@ class Dispatcher:
             raise
         if invocation.method == CANCEL:
             target = _assumed.cancel_target(invocation.params)
-            found = self._cancel(invocation.conversation_id, target)
+            found = self._cancels.cancel(invocation.conversation_id, target)
             if handler is None:
                 operation.interrupt(_assumed.success(_assumed.result_of(CANCEL, None, found)))
             else:
-                handler = handler._replace(function=partial(_after_cancel, handler.function, found))
-        elif self._cancelled_early(invocation):
-            _stop(operation)
+                handler = handler._replace(took_effect=found)
+        else:
+            self._cancels.apply_to(operation)
+            self.missed_stops.on_arrival(operation)
         if handler:
-            self._roster.run(operation, handler)
-
-    def _cancel(self, conversation_id: str | None, target: str | None) -> bool:
-        """Cancel the prompt that `target` names, or else the conversation's running one."""
-        if target:
-            self._cancelled[conversation_id, target] = None
-            if len(self._cancelled) > _EARLY_CANCELS:
-                self._cancelled.popitem(last=False)
-        for operation in self._roster.operations():
-            prompt = operation.invocation
-            here = prompt.reply_id and conversation_id in (
-                None,
-                *_assumed.conversation_names(prompt),
-            )
-            if here and (not target or target in _assumed.prompt_ids(prompt)):
-                return _stop(operation)
-        return False
-
-    def _cancelled_early(self, prompt: Invocation) -> bool:
-        if not (self._cancelled and prompt.reply_id):
-            return False
-        names = [name for name in _assumed.prompt_ids(prompt) if isinstance(name, str)]
-        places = (None, *_assumed.conversation_names(prompt))
-        return any((place, name) in self._cancelled for place in places for name in names)
+            self._roster.run(operation, partial(operation.work, handler, self.missed_stops.look))
 
     def _set_aside(self, ticket: Ticket, error: ProtocolError) -> None:
         log.error("delivery %r cannot be answered; the journal keeps it: %s", ticket.id, error)
@@ -179,12 +179,12 @@ class Dispatcher:
         self._services.journal.set_aside(f"delivery:{ticket.id}", "", "abandoned", note)
         self._roster.count("abandoned")
         if ids := _assumed.reply_named_by(message):
-            self._services.background.submit(partial(self._fail_reply, ticket, ids))
+            self._services.workers.report(ids[0], partial(self._fail_reply, ticket, ids))
         else:
             ticket.ack()
 
     def _fail_reply(self, ticket: Ticket, ids: tuple[str, str]) -> None:
-        scope = Scope(ticket, ticket.lost, PERSISTENT, wary=True)
+        scope = Scope(ticket, ticket.lost, PERSISTENT, detect_proxies=True)
         try:
             chat.Reply(chat.Client(self._services.transport, scope), *ids, None).fail()
         except BeeOSError as error:
@@ -197,9 +197,8 @@ def _refuse(operation: Operation, error: OperationError) -> None:
     operation.fail(str(error.code), str(error))
 
 
-def _after_cancel(function: Callable[[Call], object], found: bool, call: Call) -> object:
-    return _assumed.result_of(CANCEL, function(call), found)
-
-
-def _stop(operation: Operation) -> bool:
-    return operation.fail("OPERATION_CANCELLED", "the prompt was cancelled")
+def _refuse_model(call: Call) -> None:
+    """Runs in the handler's place, since a chat user sees only what the reply says."""
+    if isinstance(call, Prompt):
+        call.reply.write("That model is not on offer. Please choose another.")
+    raise OperationError("INVALID_INVOCATION", "that model is not on offer")

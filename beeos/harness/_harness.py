@@ -1,43 +1,66 @@
-"""The public face: settings, handlers and clients. Each start is a new `Session`."""
+"""The class that users hold: its settings, its handlers and its clients.
+
+What lasts from one start to the next is in `Setup`, and each start builds a new `Session`. Any
+thread may start or stop a harness. The one lock, `Lifecycle.starting`, is held while a session
+starts, so that two starts cannot overlap and a stop never finds a session half built.
+"""
 
 from __future__ import annotations
 
 import inspect
+import re
 import threading
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Iterable,
+    Mapping,
+    TypeVar,
+    overload,
+)
 
-from .._callbacks import blocking
-from .._face import Face
-from .._signals import handling_signals, stop_signals
-from .._threads import on_own_thread
+from .._net.scope import in_handler
+from .._runtime.callbacks import blocking
+from .._runtime.face import Face, core_of
+from .._runtime.signals import handling_signals, stop_signals
+from .._runtime.threads import on_own_thread
 from ..errors import ConfigError
 from ..wire import _assumed
 from ..wire._methods import check_method
 from ..wire._types import Message, Method
 from . import _settings
-from ._call import Call, Prompt
-from ._parts import Parts
+from ._call import Prompt
 from ._services import Handler
-from ._session import Session
+from ._session import OWN_NEEDS, Session
+from ._setup import Setup
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from ..canvas import Client as CanvasClient
+    from ..chat import Request
+    from ..gateway import Client as GatewayClient
+    from ..terminal import Client as TerminalClient
     from ._keywords import Keywords
 
 # `on("session/prompt")` takes a prompt function too, so the argument is not narrowed to Call.
 _OnCall = TypeVar("_OnCall", bound=Callable[[Any], object])
 _OnPrompt = TypeVar("_OnPrompt", bound=Callable[[Prompt], object])
+_OnRequest = TypeVar("_OnRequest", bound=Callable[["Request"], object])
+_Around = TypeVar("_Around", bound=Callable[[Any], ContextManager[object]])
 _OnMessage = TypeVar("_OnMessage", bound=Callable[[Message], object])
 
 
-class Sessions:
-    """A harness's parts and its latest session."""
+class Lifecycle:
+    """A harness's setup and its latest session."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts, self.latest = parts, Session(parts)
-        self.starting = threading.RLock()  # a stop waits for a start to finish
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.latest = setup, Session(setup)
+        self.starting = threading.RLock()
 
     def start(self, session: Session) -> None:
         with self.starting:
@@ -49,26 +72,45 @@ class Sessions:
             session.start()
 
 
-class Harness(Face[Sessions]):
-    """Makes blocking functions a BeeOS agent. The keyword arguments are its settings."""
+class Harness(Face[Lifecycle]):
+    """Makes your functions a BeeOS agent. The keyword arguments are its settings."""
 
     def __init__(self, **settings: Unpack[Keywords]) -> None:
-        parts = Parts(_settings.resolve(settings))
-        self._core = Sessions(parts)
-        self.lease, self.delivery = parts.lease, parts.delivery
-        self.chat, self.gateway = parts.chat, parts.gateway
-        self.realtime, self.terminal, self.canvas = parts.realtime, parts.terminal, parts.canvas
+        setup = Setup(_settings.resolve(settings))
+        self._core = Lifecycle(setup)
+        self.lease, self.delivery = setup.lease, setup.delivery
+        self.chat, self.realtime = setup.chat, setup.realtime
 
     @classmethod
     def from_env(cls, **settings: Unpack[Keywords]) -> Harness:
         """Read the settings from the environment. Keyword arguments override it."""
-        merged: Any = {**_settings.from_environment(), **settings}
-        return cls(**merged)
+        return cls(**_settings.from_environment(settings))
+
+    @cached_property
+    def gateway(self) -> GatewayClient:
+        """The Agent Gateway's client: files, agents, tokens and more. It loads on first use."""
+        from .. import gateway
+
+        setup = self._core.setup
+        return gateway.Client(setup.transport, setup.lease)
+
+    @cached_property
+    def terminal(self) -> TerminalClient:
+        """The terminal bridge's client, which stops with the harness. It loads on first use."""
+        return self._core.setup.terminal
+
+    @cached_property
+    def canvas(self) -> CanvasClient:
+        """The canvas client, which stops with the harness. It loads on first use."""
+        from .. import canvas
+
+        setup = self._core.setup
+        return setup.sockets.adopt(canvas.Client(setup.transport, setup.lease))
 
     @property
     def state_dir(self) -> Path | None:
         """The state folder, where a handler may keep files too. None with `journal="memory"`."""
-        settings = self._core.parts.settings
+        settings = self._core.setup.settings
         return settings.state_dir if settings.journal == "disk" else None
 
     def on(self, method: Method, *, idempotent: bool = False) -> Callable[[_OnCall], _OnCall]:
@@ -76,15 +118,12 @@ class Harness(Face[Sessions]):
         check_method(method)
 
         def register(function: _OnCall) -> _OnCall:
-            if self._core.latest.alive:
-                raise ConfigError(
-                    "add handlers before the harness starts: it has advertised its own"
-                )
-            _check_handler(function)
-            if method in self._core.parts.handlers and method not in self._core.parts.stand_ins:
+            self._check_handler(function)
+            setup = self._core.setup
+            if method in setup.handlers and method not in setup.replaceable:
                 raise ConfigError(f"{method} already has a handler")
-            self._core.parts.stand_ins.discard(method)
-            self._core.parts.handlers[method] = Handler(function, idempotent)
+            setup.replaceable.discard(method)
+            setup.handlers[method] = Handler(function, idempotent)
             return function
 
         return register
@@ -100,19 +139,44 @@ class Harness(Face[Sessions]):
     def on_prompt(self, function: Any = None, *, idempotent: bool = False) -> Any:
         """Handle chat prompts: `@harness.on_prompt` or `@harness.on_prompt(idempotent=True)`."""
         register = self.on("session/prompt", idempotent=idempotent)
-        return register(function) if function else register
+        return register if function is None else register(function)
+
+    def on_request(self, function: _OnRequest) -> _OnRequest:
+        """Answer other agents: `function(request)` returns or yields the text, on a worker."""
+        self._check_handler(function)
+        if self._core.setup.request_handler is not None:
+            raise ConfigError("requests already have a handler")
+        if self._core.setup.settings.realtime is False:
+            raise ConfigError("requests come only on the realtime socket, which is turned off")
+        self._core.setup.request_handler = function
+        return function
+
+    def around(self, factory: _Around) -> _Around:
+        """Surround every handler with the context manager that `factory(call)` gives.
+
+        It is entered on the handler's worker, and covers a generator to its end. The first one
+        that is added is the outermost.
+        """
+        self._check_handler(blocking(factory, "what `around` takes"))
+        is_async = inspect.isasyncgenfunction(inspect.unwrap(factory))
+        if is_async or inspect.isgeneratorfunction(factory):
+            raise ConfigError("`around` needs a plain function, or one under @contextmanager")
+        self._core.setup.wrappers.append(factory)
+        return factory
 
     def offer_models(self, models: Iterable[str | Mapping[str, Any]]) -> None:
         """Let users pick one of these, which then comes as `prompt.model`.
 
-        Each is an id, or a dict with an `id` and perhaps a `name` and a `provider`.
+        Each is an id, or a dict with an `id` and perhaps a `name` and a `provider`. A prompt or a
+        `session/set_model` that names any other is refused before its handler.
         """
-        offer, parts = _assumed.model_list(models), self._core.parts
+        offer, setup = _assumed.model_list(models), self._core.setup
         self.on("models/list", idempotent=True)(lambda call: offer)
-        if "session/set_model" not in parts.handlers:
+        setup.offered_models = [model["id"] for model in offer["models"]]
+        if "session/set_model" not in setup.handlers:
             accept = self.on("session/set_model", idempotent=True)
-            accept(lambda call: _assumed.model_chosen(call.params, offer))
-            parts.stand_ins.add("session/set_model")
+            accept(lambda call: _assumed.model_chosen(call.params))
+            setup.replaceable.add("session/set_model")
 
     def accept_clear(self) -> None:
         """Let users clear a conversation. `prompt.history` then starts afresh."""
@@ -122,15 +186,21 @@ class Harness(Face[Sessions]):
         """Call `listener(message)` for each new message but a Stop. See `chat.request`."""
         return self.realtime.on_message(listener)
 
+    def needs(self, name: str) -> threading.Event:
+        """Name something that your agent needs. `stats()` calls it missing unless this is set."""
+        if not re.fullmatch("[a-z][a-z0-9_]*", name) or name in OWN_NEEDS:
+            raise ConfigError(f"a name is like my_database, and not one of {', '.join(OWN_NEEDS)}")
+        return self._core.setup.needs.setdefault(name, threading.Event())
+
     def stats(self) -> dict[str, Any]:
         """The numbers that /metrics serves."""
         return self._core.latest.stats()
 
     def run(self) -> None:
         """Serve until `stop()`, SIGTERM, SIGHUP or Ctrl-C. Raises any error that ended it."""
-        if _settings.imposed() is not None:
-            return  # our module is being imported by a command that will run us itself
-        session = Session(self._core.parts)
+        if _settings.overrides() is not None:
+            return  # our module is being imported by a program that will run us itself
+        session = Session(self._core.setup)
         with handling_signals(session.on_signal, *stop_signals()):
             self._core.start(session)
             session.join()
@@ -139,7 +209,7 @@ class Harness(Face[Sessions]):
 
     def start(self) -> None:
         """Open the state folder, then go live in the background. `lease.wait()` waits for that."""
-        self._core.start(Session(self._core.parts))
+        self._core.start(Session(self._core.setup))
 
     def stop(self) -> None:
         """End intake, drain and acknowledge. From a handler or a callback it does not wait."""
@@ -147,7 +217,7 @@ class Harness(Face[Sessions]):
             session = self._core.latest
         if session.alive:
             session.ask_to_stop()
-            if not on_own_thread():
+            if not (on_own_thread() or in_handler(core_of(self._core.setup.transport))):
                 session.join()
 
     def __enter__(self) -> Harness:
@@ -157,12 +227,14 @@ class Harness(Face[Sessions]):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-
-def _check_handler(function: Callable[[Call], object]) -> None:
-    blocking(function, "a handler")
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        raise ConfigError("a handler is a function that takes one argument") from None
-    except ValueError:
-        pass  # a built-in that does not show its signature
+    def _check_handler(self, function: Callable[[Any], object]) -> None:
+        if self._core.latest.alive:
+            raise ConfigError(
+                "add handlers before the harness starts: Cloud already has their list"
+            )
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            raise ConfigError("a handler is a function that takes one argument") from None
+        except ValueError:
+            pass  # a built-in that does not show its signature

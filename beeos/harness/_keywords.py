@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import requests
 from typing_extensions import Literal, TypedDict
@@ -19,12 +19,13 @@ class Keywords(TypedDict, total=False):
     key_file: str | os.PathLike[str] | None
     state_dir: str | os.PathLike[str] | None
     journal: Literal["disk", "memory"] | None
-    delivery_key: str | None
+    delivery_key: str | Callable[[], str] | None
     workers: int | None
     prefetch: int | None
     renew_interval: float | None
     drain_timeout: float | None
     cancel_grace: float | None
+    patch_interval: float | None
     grants: Literal["verify", "require", "off"] | None
     agent_name: str | None
     realtime: bool | None

@@ -2,35 +2,63 @@
 
 A worker does all of that, unless another thread interrupts; `_state` says who wins. The journal
 has the last word, so two deliveries of one operation can never report different verdicts.
+
+Interrupts come from the reader, the timer, the realtime socket, the lease's thread and a stop.
+None of them waits for Cloud here: a reporter reports what they decide. The one lock
+guards the phase and the response, and nothing else is called while it is held.
 """
 
 from __future__ import annotations
 
+import math
 import threading
+from functools import partial
 from typing import Any, Callable
 
-from .._callbacks import check_result
-from .._face import core_of
-from .._net.scope import Scope, fenced
-from .._threads import Stop
+from .._net.scope import Scope, bound_to_handler
+from .._runtime.clock import steady
+from .._runtime.face import core_of
+from .._runtime.scheduler import Slot
+from .._runtime.threads import WatchedEvent
+from ..chat import Reply
 from ..delivery._intake import Ticket
-from ..errors import BeeOSError, Cancelled, LeaseLost, OperationError, ReplyClosed, StateError
+from ..errors import (
+    BeeOSError,
+    Cancelled,
+    LeaseLost,
+    LimitError,
+    OperationError,
+    ReplyClosed,
+    StateError,
+)
 from ..journal import Entry
 from ..wire import _assumed
 from ..wire._assumed import Invocation
 from ..wire._json import decode_batch, encode
 from ..wire._lease import Lease
-from ..wire._types import JsonObject
-from ._call import Call, Prompt, write_result
+from ..wire._types import CancelReason, JsonObject
+from ._call import Call, Prompt
+from ._link import Link
 from ._report import Report
+from ._run import RunRecord
 from ._services import Handler, Services, operation_log
 from ._state import NEXT, Event, Phase
+from ._timings import Timeline
 
 MAX_TRIES = 8
 
+LookForStop = Callable[["Operation", threading.Event], None]
+# Besides these, only the end of a drain interrupts a handler that runs.
+_REASONS: dict[str, CancelReason] = {"cancelled": "user", "expired": "deadline"}
+_MAX_RESULT = 16 << 20  # bytes of JSON
+
 
 class Operation:
-    """`on_end(operation, outcome)` is called once; with None if the delivery must come back."""
+    """`on_end(operation, outcome)` is called once; with None if the delivery must come back.
+
+    One that `waited_in_line` came behind unfinished work, so its run is taken as never started,
+    unless the journal knows the operation. Asking Cloud would displace the run that is under way.
+    """
 
     def __init__(
         self,
@@ -38,6 +66,7 @@ class Operation:
         ticket: Ticket,
         invocation: Invocation,
         entry: Entry | None,
+        slot: Slot,
         on_end: Callable[[Operation, str | None], None],
         *,
         waited_in_line: bool,
@@ -45,8 +74,17 @@ class Operation:
         self.ticket, self.invocation, self.id = ticket, invocation, invocation.operation_id
         self.last_try = (entry.tries if entry else 0) + 1 >= MAX_TRIES
         self._services, self._on_end, self._log = services, on_end, operation_log(self.id)
-        self._report = Report(services, ticket, invocation, entry, waited_in_line)
-        self._cancelled = Stop()
+        self._workers, self._slot = services.workers, slot
+        self.timeline = Timeline(self.id, invocation.method, invocation.conversation_id)
+        seen_before = entry is not None or ticket.delivery["redelivered"]
+        link = self.link = Link(services, ticket, invocation, seen_before=seen_before)
+        had_a_turn = entry is not None or (seen_before and not waited_in_line)
+        may_have_started = had_a_turn and not invocation.fault
+        run = RunRecord(link, entry and entry.run, may_have_started=may_have_started)
+        self._report = Report(link, run)
+        # No Stop from before this moment has gone unnoticed. `_missed_stops` moves it on.
+        self.stops_known_until = -math.inf if seen_before else ticket.queued_after
+        self._cancelled = WatchedEvent()
         self._lock = threading.Lock()  # guards all below
         self.phase = Phase.WAITING
         self.unstarted = True  # its handler is still to run, here or at its next delivery
@@ -59,23 +97,28 @@ class Operation:
         """Decide the outcome without the handler. False if it is already decided."""
         phase = self._move(Event.INTERRUPT, response, recovering)
         if phase:
-            self._block_handler(response)
+            self._block_handler(response, _REASONS.get(response["outcome"], "shutdown"))
         if phase is Phase.REPORTING:
-            self._services.background.submit(self._settle)
+            self._workers.report(self._slot.lane, self._settle)
         return phase is not None
 
     def fail(self, code: str, message: str) -> bool:
         return self.interrupt(_assumed.failure(self.id, code, message))
 
-    def release(self, event: Event = Event.RELEASE) -> None:
+    def release(self, event: Event = Event.RELEASE, reason: CancelReason = "lease") -> None:
         """Leave the operation to its next delivery, if the event does that in this phase."""
         phase = self._move(event)
         if phase is Phase.RETURNED:
             if not self._response:
-                self._block_handler(_assumed.unknown(self.id))
+                self._block_handler(_assumed.unknown(self.id), reason)
             self._on_end(self, None)
+            self.ticket.lost.set()  # which ends any call that is still being made for it
         elif phase is Phase.REPORTING:
             self._settle()
+
+    @property
+    def worker(self) -> threading.Thread | None:
+        return self._slot.worker
 
     def current(self) -> Lease:
         """The lease for the handler's own writes."""
@@ -86,63 +129,103 @@ class Operation:
 
     # The worker's path
 
-    def work(self, handler: Handler) -> None:
+    def work(self, handler: Handler, look_for_stop: LookForStop) -> None:
         if not self._move(Event.TAKE):
             return
         try:
-            response, recovering = self._start(handler)
+            with self._workers.waiting_for_cloud(self._slot):
+                response = self._start(handler, look_for_stop)
         except Exception as error:
-            if self.phase is Phase.ABORTING or self._may_come_back(error):
+            if self.phase is not Phase.STARTING or self._may_come_back(error):
                 self.release(Event.POSTPONE)
                 return
             message = "the operation could not be started"
             response = _assumed.failure(self.id, "RUNTIME_EXECUTION_FAILED", message)
-            recovering = False
-        phase = self._move(Event.FINISH if response else Event.BEGIN, response, recovering)
-        if phase is Phase.RUNNING:
-            response = self._run(handler)
-            try:
-                self.ticket.current()
-            except LeaseLost:  # which may be what ended the handler
-                self.release()
-            phase = self._move(Event.FINISH, response)
-        if phase is Phase.REPORTING:
+        phase = self._move(Event.FINISH if response else Event.STARTED, response)
+        if phase is Phase.READY and self._workers.scheduler.is_aside(self._slot):
+            self._workers.scheduler.run(self._slot, partial(self._resume, handler, look_for_stop))
+        elif phase is Phase.READY:
+            self._run_and_settle(handler)
+        elif phase is Phase.REPORTING:
             self._settle()
 
-    def _start(self, handler: Handler) -> tuple[JsonObject | None, bool]:
-        """No response if the handler may run. Else the response, and whether this is recovery."""
+    def _resume(self, handler: Handler, look_for_stop: LookForStop) -> None:
+        """It gave up its worker in a slow start, and has waited for another."""
+        try:
+            look_for_stop(self, self._cancelled)
+        except Exception as error:
+            if self.phase is Phase.READY and self._may_come_back(error):
+                self.release(Event.POSTPONE)
+        self._run_and_settle(handler)
+
+    def _run_and_settle(self, handler: Handler) -> None:
+        if self._move(Event.BEGIN) and self._run_once(handler) is Phase.REPORTING:
+            self._settle()
+
+    def _start(self, handler: Handler, look_for_stop: LookForStop) -> JsonObject | None:
+        """Tell Cloud that the work begins. Gives a response if the handler must not run."""
         self.ticket.current()
         try:
             response = self._report.check_earlier_work(handler.idempotent)
             response = response or self._report.open(self._cancelled)
+            if not response:
+                look_for_stop(self, self._cancelled)  # last, so that it sees the latest
+            return response
         except OperationError as error:
-            response = _assumed.failure(self.id, str(error.code), str(error))
-        if response or self.phase is not Phase.STARTING:
-            return response, False
-        method, run = self.invocation.method, self._report.run
-        if self._services.journal.begin(self.id, method, run, again=handler.idempotent):
-            return None, False
-        return _assumed.unknown(self.id), True
+            return _assumed.failure(self.id, str(error.code), str(error))
+
+    def _run_once(self, handler: Handler) -> Phase | None:
+        """Run the handler, once the disk has its start. Gives the phase that its end leads to.
+
+        The journal hears of it only in RUNNING, from which no drain sends the operation back.
+        """
+        method, run = self.invocation.method, self._report.run_record.run
+        try:
+            may_run = self._services.journal.begin(self.id, method, run, again=handler.idempotent)
+        except StateError as error:
+            self._services.fail(error)
+            self.release()
+            return None
+        if not may_run:
+            return self._move(Event.FINISH, _assumed.unknown(self.id), recovering=True)
+        self.timeline.began_at = steady()
+        response = self._run(handler)
+        try:
+            self.ticket.current()
+        except LeaseLost:  # which may be what ended the handler
+            self.release()
+        return self._move(Event.FINISH, response)
 
     def _run(self, handler: Handler) -> JsonObject:
         try:
-            with fenced(core_of(self._services.transport), self.ticket, self):
+            step_aside = partial(self._workers.scheduler.step_aside, self._slot)
+            with bound_to_handler(self.link.http, self.ticket, self, step_aside):
                 self.current()
                 return self._answer(handler) if self._report.reply else self._call(handler)
-        except OperationError as error:
-            return _assumed.failure(self.id, str(error.code), str(error))
         except BaseException as error:  # sys.exit() in a handler fails only its operation
-            stopped = self.phase is not Phase.RUNNING or self.ticket.lost.is_set()
-            if not (stopped or isinstance(error, LeaseLost)):
-                self._log.exception("the %s handler failed", self.invocation.method)
+            self._log_failure(error)
+            if isinstance(error, OperationError):
+                return _assumed.failure(self.id, str(error.code), str(error))
             return _assumed.failure(self.id, "RUNTIME_EXECUTION_FAILED", "the handler failed")
 
+    def _log_failure(self, error: BaseException) -> None:
+        """Log all but what Cloud is told of, and what the SDK raises to end a handler."""
+        method = self.invocation.method
+        was_cancelled = self.phase is not Phase.RUNNING or self.ticket.lost.is_set()
+        if was_cancelled and not isinstance(error, (Cancelled, LeaseLost, ReplyClosed)):
+            self._log.warning("the %s handler raised after its cancel", method, exc_info=error)
+        elif not (was_cancelled or isinstance(error, (LeaseLost, OperationError))):
+            self._log.error("the %s handler failed", method, exc_info=error)
+
     def _call(self, handler: Handler) -> JsonObject:
-        result = handler.function(Call(self._report, Scope(self, self._cancelled)))
-        result = _assumed.result_of(self.invocation.method, check_result(result), True)
+        call = Call(self._report, Scope(self, self._cancelled))
+        result = self._services.invoker.call(handler.function, call, self._cancelled)
+        result = _assumed.result_of(self.invocation.method, result, handler.took_effect)
         # Copied through JSON inside its envelope: what cannot be sent fails here, not later.
-        envelope = decode_batch(encode({"payload": _assumed.success(result)}), exact=True)
-        response: JsonObject = envelope["payload"]
+        data = encode({"payload": _assumed.success(result)})
+        if len(data) > _MAX_RESULT:
+            raise LimitError(f"a result holds at most {_MAX_RESULT >> 20} MiB")
+        response: JsonObject = decode_batch(data, exact=True)["payload"]
         return response
 
     def _answer(self, handler: Handler) -> JsonObject:
@@ -152,8 +235,10 @@ class Operation:
         if reply.text:  # from an earlier run of this idempotent handler
             reply.set_body("")
         try:
-            result = handler.function(Prompt(self._report, Scope(self, self._cancelled), reply))
-            write_result(check_result(result), reply)
+            prompt = Prompt(self._report, Scope(self, self._cancelled), reply)
+            write = partial(_write, reply)
+            last = self._services.invoker.stream(handler.function, prompt, self._cancelled, write)
+            stream.add_last(last or "")
         except ReplyClosed:
             if not (stream.ending or stream.ended):
                 raise
@@ -167,10 +252,14 @@ class Operation:
         """Journal the verdict, tell Cloud, and acknowledge."""
         journal, report, method = self._services.journal, self._report, self.invocation.method
         try:
-            verdict = report.verdict(self._response)
-            standing = self._record(journal.finish, method, report.run, verdict) or verdict
-            recovering = self._recovering or standing is not verdict
-            refusal = report.close(standing, recovering=recovering, last_try=self.last_try)
+            with self._workers.waiting_for_cloud(self._slot):
+                verdict = report.verdict(self._response)
+                run = report.run_record.run
+                standing = self._record(journal.finish, method, run, verdict) or verdict
+                recovering = self._recovering or standing is not verdict
+                outcome, refusal = report.close(
+                    standing, recovering=recovering, last_try=self.last_try
+                )
         except Exception as error:
             if self._may_come_back(error):
                 self.release()
@@ -179,14 +268,15 @@ class Operation:
             self._record(journal.set_aside, method, "abandoned", str(error))
             outcome = "abandoned"
         else:
-            outcome = standing["response"]["outcome"]
             if refusal:
                 self._log.error("%s; the journal keeps it", refusal)
                 self._record(journal.set_aside, method, "refused", refusal)
             else:
-                self._log.debug("%s ended as %s", method, outcome)
                 self._record(journal.settle)
         if self._move(Event.REPORTED):
+            if report.reply:
+                self.timeline.first_text_at = core_of(report.reply).first_text_at
+            self._services.timings.record(self.timeline, outcome)
             self._on_end(self, outcome)
 
     # What the steps share
@@ -199,12 +289,14 @@ class Operation:
             phase = NEXT.get((self.phase, event))
             if phase:
                 self.phase = phase
-                self.unstarted &= phase in (Phase.STARTING, Phase.RETURNED)
+                if phase not in (Phase.STARTING, Phase.READY, Phase.RETURNED):
+                    self.unstarted = False
                 if response and not self._response:
                     self._response, self._recovering = response, recovering
             return phase
 
-    def _block_handler(self, response: JsonObject) -> None:
+    def _block_handler(self, response: JsonObject, reason: CancelReason) -> None:
+        self._report.cancel_reason = reason
         if self._report.reply:
             core_of(self._report.reply).seal(_assumed.ending_for(response))
         self._cancelled.set()
@@ -231,3 +323,10 @@ class Operation:
             if self.phase is not Phase.RETURNED:
                 self._services.fail(error)
             return None
+
+
+def _write(reply: Reply, piece: Any) -> None:
+    if isinstance(piece, dict):
+        reply.add_part(piece)  # type: ignore[arg-type]
+    else:
+        reply.write("" if piece is None else piece)

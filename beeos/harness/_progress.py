@@ -1,4 +1,7 @@
-"""One operation's progress reports, sent in order by a thread that is not the handler's."""
+"""One operation's progress reports, sent in order by a thread that is not the handler's.
+
+Any thread may add one. The lock guards the queue, and is not held while a report is sent.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,8 @@ import threading
 from collections import deque
 from typing import Callable
 
-from .._threads import Pool
+from .._runtime.threads import Pool
 from ..wire._types import JsonObject
-from ._services import log
 
 _MAX_UNSENT = 16  # past this, the oldest are dropped: newer ones say more
 
@@ -27,24 +29,24 @@ class Progress:
             self._unsent.append(payload)
             if not self._sending:
                 self._sending = True
-                self._senders.submit(self._keep_sending)
+                self._senders.submit(self._send_one)
 
     def flush(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._sending)
 
-    def _keep_sending(self) -> None:
-        taken = True
-        while True:
+    def _send_one(self) -> None:
+        """A sender's job. The next report goes to the back of the senders' queue."""
+        with self._changed:
+            payload = self._unsent.popleft()
+        taken = False
+        try:
+            taken = self._send(payload)
+        finally:  # whatever happens, since the final response waits for this
             with self._changed:
-                if not (taken and self._unsent):
+                if taken and self._unsent:
+                    self._senders.submit(self._send_one)
+                else:
                     self._unsent.clear()
                     self._sending = False
                     self._changed.notify_all()
-                    return
-                payload = self._unsent.popleft()
-            try:
-                taken = self._send(payload)
-            except Exception:  # the final response waits for this loop to end
-                log.exception("a progress report failed")
-                taken = False

@@ -1,39 +1,54 @@
 """The relay: other processes of the same user post through the live harness, over a Unix socket.
 
 A request is one JSON object, ended by the end of the stream, and so is its answer.
+
+`send` and `ask` run in the other process. In the harness, the server's threads read requests and
+answer `status`. A message then waits in its conversation's line, where it holds no thread. The
+`upkeep` thread calls `restore_if_lost`, and the harness's thread calls `close`.
+
+`_listening` makes those two take turns. The lock of `_Lines` guards its tables, and only a pool's
+lock is taken under it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import socket
 import struct
 import tempfile
+import threading
 import uuid
+from collections import deque
+from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from .. import chat, errors
-from .._face import core_of
 from .._net.exchange import Exchange, TimedReader
-from .._net.scope import PERSISTENT, Scope
+from .._net.scope import Scope, persistent_for
 from .._net.server import Server
-from .._threads import Stop
+from .._runtime.clock import steady
+from .._runtime.face import core_of
+from .._runtime.platforms import require_posix
+from .._runtime.threads import Pool, WatchedEvent, call_each
 from ..errors import BeeOSError, ConfigError, LimitError, NetworkError, ProtocolError, StateError
 from ..journal._folder import file_ids
 from ..wire._json import as_object, decode, encode
 from ..wire._types import JsonObject, Message
 from . import _settings
-from ._parts import Parts
+
+if TYPE_CHECKING:
+    from ._setup import Setup
 
 SOCKET_NAME = "relay.sock"
 
-_MAX_REQUEST = 1 << 20
+_MAX_REQUEST, _MAX_ANSWER = 1 << 20, 64 << 20
 _MAX_ADDRESS = 100  # bytes of a path that every system takes for a socket
 _READ_WITHIN, _ANSWER_WITHIN = 2.0, 90.0
-_RETRY = dataclasses.replace(PERSISTENT, budget_ms=15_000)
+_SEND_WITHIN = 15.0  # seconds of retries, well within the time that the asker waits
+_READERS, _SENDERS, _SENDERS_EACH = 64, 256, 8
+_MAX_HELD, _MAX_HELD_EACH = 256, 144  # messages, in all and for each conversation
 
 
 def send(
@@ -52,12 +67,13 @@ def send(
     folder = _settings.folder_of({"state_dir": state_dir, "instance_id": instance_id})
     request = {"do": "send", "conversation": conversation_id, "text": text}
     request["id"] = id or str(uuid.uuid4())
-    read_request(encode(request))
+    read_request(encode(request))  # refuse here what the harness would refuse
     row: Message = ask(folder, request)
     return row
 
 
 def ask(folder: Path, request: JsonObject, timeout: float = _ANSWER_WITHIN) -> Any:
+    require_posix()
     with socket.socket(socket.AF_UNIX) as client:
         client.settimeout(timeout)
         try:
@@ -71,10 +87,12 @@ def ask(folder: Path, request: JsonObject, timeout: float = _ANSWER_WITHIN) -> A
         try:
             client.sendall(encode(request))
             client.shutdown(socket.SHUT_WR)
-            answer = decode(_read(client, timeout, 4 * _MAX_REQUEST))
+            answer = decode(_read(client, timeout, _MAX_ANSWER))
         except (OSError, ProtocolError):
-            again = f"; to be sure of one message, repeat it with the id {request.get('id')}"
-            raise NetworkError(f"the harness did not answer{again * ('id' in request)}") from None
+            message = "the harness did not answer"
+            if "id" in request:
+                message += f"; to be sure of one message, repeat it with the id {request['id']}"
+            raise NetworkError(message) from None
     if "error" in answer:
         kind = getattr(errors, answer["error"], BeeOSError)
         raise kind(answer["message"], **answer["details"])
@@ -92,24 +110,66 @@ def read_request(data: bytes) -> JsonObject:
     return request
 
 
+class _Lines:
+    """Runs a few jobs at a time for each conversation, and holds the rest in order."""
+
+    def __init__(self) -> None:
+        self._pool, self._lock = Pool("relay-sender", _SENDERS), threading.Lock()
+        self._held: dict[str, int] = {}  # running or waiting
+        self._waiting: dict[str, deque[Callable[[], object]]] = {}
+
+    def submit(self, conversation: str, job: Callable[[], object]) -> None:
+        with self._lock:
+            held = self._held.get(conversation, 0)
+            # When long lines have filled the relay, a conversation with none still gets in.
+            most = _MAX_HELD if held >= _SENDERS_EACH else 2 * _MAX_HELD
+            if held >= _MAX_HELD_EACH or sum(self._held.values()) >= most:
+                raise LimitError("too many messages are waiting in the relay", transient=True)
+            self._held[conversation] = held + 1
+            if held < _SENDERS_EACH:
+                self._pool.submit(partial(self._run, conversation, job))
+            else:
+                self._waiting.setdefault(conversation, deque()).append(job)
+
+    def join(self, timeout: float) -> None:
+        self._pool.join(timeout)
+
+    def _run(self, conversation: str, job: Callable[[], object]) -> None:
+        call_each([job])
+        with self._lock:
+            self._held[conversation] -= 1
+            if waiting := self._waiting.get(conversation):
+                self._pool.submit(partial(self._run, conversation, waiting.popleft()))
+            elif not self._held[conversation]:
+                del self._held[conversation]
+                self._waiting.pop(conversation, None)
+
+
 class Relay:
-    def __init__(self, parts: Parts, stats: Callable[[], JsonObject]) -> None:
-        self._parts, self._stats, self._stop = parts, stats, Stop()
-        self._path = parts.settings.state_dir / SOCKET_NAME
+    def __init__(
+        self, setup: Setup, stats: Callable[[], JsonObject], work: Callable[[bool], object]
+    ) -> None:
+        self._work = work
+        self._setup, self._stats, self._stop = setup, stats, WatchedEvent()
+        self._path = setup.settings.state_dir / SOCKET_NAME
+        self._lines, self._listening = _Lines(), threading.Lock()
         self._listen()
 
-    def mend(self) -> None:
+    def restore_if_lost(self) -> None:
         """Listen again if the socket's file was deleted or replaced."""
-        if file_ids(self._path) != self._bound and not self._stop.is_set():
-            before = self._server
-            self._listen()
-            before.close()
+        with self._listening:
+            if file_ids(self._path) != self._bound and not self._stop.is_set():
+                before = self._server
+                self._listen()
+                before.close()
 
     def close(self) -> None:
         self._stop.set()
-        if file_ids(self._path) == self._bound:
-            self._path.unlink()
-        self._server.close()
+        with self._listening:
+            if file_ids(self._path) == self._bound:
+                self._path.unlink()
+            self._server.close()
+        self._lines.join(2)
 
     def _listen(self) -> None:
         """The folder is ours, so a socket that is there is one that a dead harness left."""
@@ -123,30 +183,60 @@ class Relay:
         except OSError as error:
             listener.close()
             raise StateError(f"the relay {self._path} cannot be opened: {error}") from None
-        self._bound, self._server = file_ids(self._path), Server("relay", listener, self._serve, 8)
+        self._bound = file_ids(self._path)
+        self._server = Server("relay", listener, self._serve, _READERS)
 
     def _serve(self, client: socket.socket) -> None:
         try:
             data = _read(client, _READ_WITHIN, _MAX_REQUEST + 1)
             if _user_of(client) != os.geteuid():
                 raise StateError("the relay serves only the user that the harness runs as")
-            answer = {"result": self._obey(read_request(data))}
+            request = read_request(data)
+            if request["do"] == "status":
+                _answer(client, {"result": self._status(request.get("stacks") is True)})
+            else:
+                self._queue(client, request)
         except BeeOSError as error:
-            details = {"status": error.status, "code": error.code, "transient": error.transient}
-            kind = next(each for each in type(error).__mro__ if each.__name__ in errors.__all__)
-            answer = {"error": kind.__name__, "message": str(error), "details": details}
-        client.settimeout(_READ_WITHIN)
-        client.sendall(encode(answer))
+            _answer(client, _failure(error))
 
-    def _obey(self, request: JsonObject) -> Any:
-        keeper = core_of(self._parts.lease)
-        if request["do"] == "status":
-            held = keeper.valid()
-            lease = held and {"epoch": held.runtime_epoch, "expires_at": held.expires_at}
-            return {"lease": lease, "stats": self._stats()}
+    def _status(self, with_stacks: bool) -> JsonObject:
+        held = core_of(self._setup.lease).valid()
+        lease = held and {"epoch": held.runtime_epoch, "expires_at": held.expires_at}
+        return {"lease": lease, "stats": self._stats(), "operations": self._work(with_stacks)}
+
+    def _queue(self, client: socket.socket, request: JsonObject) -> None:
+        with contextlib.ExitStack() as undo:
+            kept = undo.enter_context(client.dup())  # the server closes its own
+            job = partial(self._send_and_answer, kept, request, steady() + _SEND_WITHIN)
+            self._lines.submit(request["conversation"], job)
+            undo.pop_all()
+
+    def _send_and_answer(self, client: socket.socket, request: JsonObject, deadline: float) -> None:
+        with client, contextlib.suppress(OSError):
+            try:
+                _answer(client, {"result": self._send(request, deadline)})
+            except BeeOSError as error:
+                _answer(client, _failure(error))
+
+    def _send(self, request: JsonObject, deadline: float) -> Message:
+        keeper = core_of(self._setup.lease)
         keeper.wait(2)  # one that has just taken over may still be registering
-        client = chat.Client(self._parts.transport, Scope(keeper, self._stop, _RETRY, wary=True))
+        retry = persistent_for(max(deadline - steady(), 1.0))  # its time in the line counts
+        scope = Scope(keeper, self._stop, retry, detect_proxies=True)
+        client = chat.Client(self._setup.transport, scope)
         return client.send(request["conversation"], {"text": request["text"]}, id=request["id"])
+
+
+def _failure(error: BeeOSError) -> JsonObject:
+    details = {"status": error.status, "code": error.code, "transient": error.transient}
+    # The asker raises it again by name, so give the nearest class that is public.
+    kind = next(each for each in type(error).__mro__ if each.__name__ in errors.__all__)
+    return {"error": kind.__name__, "message": str(error), "details": details}
+
+
+def _answer(client: socket.socket, answer: JsonObject) -> None:
+    client.settimeout(_READ_WITHIN)
+    client.sendall(encode(answer))
 
 
 def _read(sock: socket.socket, timeout: float, limit: int) -> bytes:
@@ -158,9 +248,9 @@ def _user_of(client: socket.socket) -> int:
     """Where the system does not say, the socket's mode has decided."""
     if not hasattr(socket, "SO_PEERCRED"):
         return os.geteuid()
-    return int(
-        struct.unpack("iII", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-    )
+    credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _pid, user, _group = struct.unpack("iII", credentials)
+    return int(user)
 
 
 @contextlib.contextmanager
@@ -169,6 +259,8 @@ def _address(folder: Path) -> Iterator[str]:
     if len(os.fsencode(folder / SOCKET_NAME)) <= _MAX_ADDRESS:
         yield str(folder / SOCKET_NAME)
         return
+    if not os.access("/tmp", os.W_OK):
+        raise OSError("its path is too long for a socket, and /tmp takes no link; shorten the path")
     with tempfile.TemporaryDirectory(dir="/tmp") as near:
         os.symlink(folder, f"{near}/state")
         yield f"{near}/state/{SOCKET_NAME}"

@@ -1,45 +1,73 @@
-"""One start to its stop. It builds the parts in order, and a thread ends them in reverse."""
+"""One run of a harness, from its start to its stop. `_shutdown` gives the order of the stop.
+
+The caller's thread builds the parts in `start`, and then hands them to the harness's own thread.
+That one waits for the folder if this is a standby, waits for a request to stop, and shuts down.
+The lease's thread calls `_on_lease`. Any thread may ask for `stats` or a stop, and so may a signal
+handler, which is why there is no lock: what they share is a queue and fields that are set whole.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import signal
 import threading
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .._face import core_of
-from .._scheduler import Scheduler
-from .._threads import spawn
+from .._runtime.clock import steady
+from .._runtime.face import core_of
+from .._runtime.forks import Birthplace
+from .._runtime.signals import wait_for_end
+from .._runtime.threads import spawn
 from ..delivery._intake import Intake
 from ..errors import BeeOSError, StateError
 from ..journal._store import Journal
 from ..wire._methods import CANCEL, PROMPT
 from ._agents import Declaration
 from ._dispatch import Dispatcher
-from ._parts import Parts
-from ._relay import Relay
-from ._roster import OUTCOMES, Roster
+from ._invoker import Invoker
+from ._restorer import Restorer
+from ._roster import OUTCOMES, Others, Roster
 from ._services import Services, log
+from ._setup import Setup
+from ._shutdown import Shutdown, Stage
 from ._state import Phase
+from ._timings import Timeline, Timings
+from ._workers import Workers
 
-MAX_WAITING = 1_000  # operations that wait for their conversation, beyond the prefetch
+if TYPE_CHECKING:
+    from ._relay import Relay
+    from ._requests import Requests
+    from ._standby import Standby
+
+OWN_NEEDS = ("lease", "realtime", "terminal", "history", "agents")
 _STANDBY_POLL = 0.5
 
 
 class Session:
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._settings, self._keeper = parts, parts.settings, core_of(parts.lease)
-        self._scheduler = Scheduler(self._settings.workers, self._settings.cancel_grace)
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._settings, self._keeper = setup, setup.settings, core_of(setup.lease)
+        self._invoker = Invoker(self._settings.workers, setup.wrappers)
+        self._timings = Timings()
+        self._workers = Workers(
+            self._settings.workers,
+            self._settings.cancel_grace,
+            self._on_room,
+            self._invoker.stack_of,
+        )
+        self._intake: Intake | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._declaration = Declaration(setup)
         self._roster: Roster | None = None
+        self._requests: Requests | None = None
         self._relay: Relay | None = None
-        self._running_in: int | None = None  # the process
+        self._running_in: Birthplace | None = None
         self._thread: threading.Thread | None = None
         # A SimpleQueue, because a signal handler may put to it while any lock is held.
         self._stop_requests: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._stopping = self._mending_failed = False
+        self._stopping = False
+        self._shutdown = Shutdown()
         self.fatal: BeeOSError | None = None
 
     @property
@@ -48,20 +76,23 @@ class Session:
 
     @property
     def was_forked_from(self) -> bool:
-        return self._running_in not in (None, os.getpid())
+        return self._running_in is not None and self._running_in.forked
 
     def start(self) -> None:
-        with contextlib.ExitStack() as shutdown:
-            http = core_of(self._parts.transport)
-            shutdown.callback(http.close)
+        try:
+            http = core_of(self._setup.transport)
+            self._shutdown.at(Stage.CONNECTIONS).callback(http.close)
             for origin, _ in http.services.values():
                 http.endpoint(origin)  # a proxy or a CA bundle that cannot be used is named now
-            live = self._take_folder(shutdown)
-            self._serve_health(shutdown)
-            if live:
-                self._go_live(shutdown)
-            self._running_in = os.getpid()
-            self._thread = spawn("harness", partial(self._run, shutdown.pop_all(), live))
+            standby = None if self._take_folder() else self._become_standby()
+            self._serve_health()
+            if standby is None:
+                self._go_live()
+            self._running_in = Birthplace()
+            self._thread = spawn("harness", partial(self._run, standby))
+        except BaseException:
+            self._shutdown.run()
+            raise
 
     def ask_to_stop(self) -> None:
         self._stopping = True
@@ -69,17 +100,19 @@ class Session:
 
     def on_signal(self, number: int, _frame: object) -> None:
         """The first signal drains, and a second ends the drain. A terminal may hang up twice."""
-        if self._stopping and self._roster and number in (signal.SIGTERM, signal.SIGINT):
+        if self._stopping and self._roster and number != getattr(signal, "SIGHUP", None):
             self._roster.hurry()
         self.ask_to_stop()
 
     def join(self) -> None:
-        while self._thread and self._thread.is_alive():
-            self._thread.join(5)  # Python can sleep through a signal that comes as a wait begins
+        if self._thread:
+            wait_for_end(self._thread)
 
     def stats(self) -> dict[str, Any]:
-        held, stuck, roster = self._keeper.valid(), len(self._scheduler.stuck), self._roster
+        held, stuck, roster = self._keeper.valid(), len(self._workers.scheduler.stuck), self._roster
         operations = roster.operations() if roster else []
+        running, requests = sum(each.phase is Phase.RUNNING for each in operations), self._requests
+        counts = [each.outcomes for each in (roster, requests) if each]
         # Replacements keep the pool whole until as many again are stuck.
         healthy = self.fatal is None and stuck < 2 * self._settings.workers
         return {
@@ -87,15 +120,53 @@ class Session:
             "ready": healthy and held is not None and not self._stopping,
             "lease_epoch": int(held.runtime_epoch) if held else 0,
             "leases_total": self._keeper.acquired,
-            "operations_held": len(operations),
-            "handlers_running": sum(each.phase is Phase.RUNNING for each in operations),
+            "operations_held": len(operations) + (requests.unfinished if requests else 0),
+            "handlers_running": running + (requests.running if requests else 0),
             "handlers_stuck": stuck,
-            "operations_total": dict(roster.outcomes) if roster else dict.fromkeys(OUTCOMES, 0),
-            "sockets_connected": {s.name: s.state == "connected" for s in self._parts.sockets},
-            "clock_offset_seconds": core_of(self._parts.transport).clock.offset,
+            "operations_total": {name: sum(each[name] for each in counts) for name in OUTCOMES},
+            "sockets_connected": self._setup.sockets.connected(),
+            "missing": self._missing(),
+            "clock_offset_seconds": core_of(self._setup.transport).clock.offset,
         }
 
-    def _take_folder(self, shutdown: contextlib.ExitStack) -> bool:
+    def work_in_hand(self, with_stacks: bool) -> list[dict[str, Any]]:
+        """What `status` shows of each operation and request, and of handlers that are stuck."""
+        operations = self._roster.operations() if self._roster else []
+        held = [(each.timeline, each.phase.name.lower(), each.worker) for each in operations]
+        held += self._requests.held() if self._requests else []
+        for slot in self._workers.scheduler.stuck.copy():
+            conversation_id = slot.lane if isinstance(slot.lane, str) else None
+            held.append(
+                (Timeline(slot.name, "", conversation_id, slot.entered_at), "stuck", slot.worker)
+            )
+        return [
+            {
+                "operation_id": timeline.operation_id,
+                "method": timeline.method,
+                "conversation_id": timeline.conversation_id,
+                "phase": phase,
+                "age_seconds": round(steady() - timeline.arrived_at, 3),
+                "stack": self._invoker.stack_of(worker) if worker and with_stacks else None,
+            }
+            for timeline, phase, worker in held
+        ]
+
+    def _missing(self) -> dict[str, bool]:
+        """Each thing that the harness needs and keeps trying for, and whether it lacks it now."""
+        setup = self._setup
+        missing = {
+            "lease": self._keeper.valid() is None,
+            "realtime": setup.wants_realtime and core_of(setup.realtime).heard_since is None,
+            "terminal": setup.shell is not None and setup.terminal.state != "connected",
+            "history": self._dispatcher is not None and self._dispatcher.missed_stops.is_refused,
+            "agents": self._declaration.is_pending,
+        }
+        for name, is_there in setup.needs.copy().items():
+            missing[name] = not is_there.is_set()
+        return missing
+
+    def _take_folder(self) -> bool:
+        """False if another harness has it and this one may wait for it."""
         settings = self._settings
         try:
             self._journal = Journal(settings.state_dir if settings.journal == "disk" else None)
@@ -103,102 +174,151 @@ class Session:
             if error.code == "in_use" and settings.standby:
                 return False
             raise
-        shutdown.callback(self._journal.close)
+        self._shutdown.at(Stage.FOLDER).callback(self._journal.close)
         return True
 
-    def _go_live(self, shutdown: contextlib.ExitStack) -> None:
-        """Intake starts last and stops first. Each part stops before those that it needs."""
-        parts, settings = self._parts, self._settings
-        self._services = Services(parts.transport, settings.delivery_key, self._journal, self._fail)
-        self._declaration = Declaration(parts, self._services.background)
+    def _go_live(self) -> None:
+        """Intake starts last, when all that a delivery needs is there."""
+        setup, settings = self._setup, self._settings
+        self._services = Services(
+            setup.transport,
+            settings.delivery_key,
+            self._journal,
+            self._workers,
+            self._invoker,
+            self._timings,
+            self._fail,
+        )
         if settings.relay:
-            self._relay = Relay(parts, self.stats)
-            shutdown.callback(self._relay.close)
-        self._hold_lease(shutdown)
+            from ._relay import Relay
 
-        self._roster = roster = Roster(self._services, self._scheduler)
-        self._dispatcher = Dispatcher(self._services, roster, parts.handlers, settings.grants)
-        for pool in (core_of(parts.transport).senders, self._services.background):
-            shutdown.callback(pool.join, 2)
-            pool.keep_one()
-        shutdown.callback(self._services.on_cancel.join, 1)
-        shutdown.callback(self._declaration.stop.set)
-        shutdown.callback(self._scheduler.close, 1.5)
-        self._scheduler.start(self._fail)
-        self._open_sockets(shutdown)
+            self._relay = Relay(setup, self.stats, self.work_in_hand)
+            self._shutdown.at(Stage.SERVERS).callback(self._relay.close)
+        self._hold_lease()
 
-        intake = Intake(
-            parts.transport,
-            parts.lease,
+        self._roster = roster = Roster(self._services)
+        self._dispatcher = Dispatcher(
+            self._services,
+            roster,
+            setup.handlers,
+            setup.offered_models,
+            settings.grants,
+            lambda: core_of(setup.realtime).heard_since,
+        )
+        self._start_threads()
+        self._take_requests()
+        self._open_sockets()
+        self._start_intake(roster)
+
+    def _start_threads(self) -> None:
+        background = self._shutdown.at(Stage.BACKGROUND)
+        senders = core_of(self._setup.transport).senders
+        background.callback(senders.join, 2)
+        senders.keep_threads()
+        background.callback(self._services.background.join, 2)
+        self._services.background.keep_one()
+        background.callback(self._services.on_cancel.join, 1)
+        background.callback(self._declaration.stop.set)
+        self._shutdown.at(Stage.WORKERS).callback(self._workers.close)
+        self._shutdown.at(Stage.EVENT_LOOP).callback(self._services.invoker.close)
+        self._workers.keep_threads()
+
+    def _start_intake(self, roster: Roster) -> None:
+        assert self._dispatcher
+        setup, settings = self._setup, self._settings
+        intake = self._intake = Intake(
+            setup.transport,
+            setup.lease,
             self._dispatcher.receive,
             capacity=self._capacity,
-            wary=True,
+            detect_proxies=True,
             read_count=max(settings.prefetch, settings.workers),
             renew_interval=settings.renew_interval,
         )
         intake.start(self._fail)
-        idempotent = {method for method, handler in parts.handlers.items() if handler.idempotent}
-        shutdown.callback(parts.transport.close)  # ends a fetch of keys that nothing needs now
-        shutdown.callback(intake.close)
-        shutdown.callback(roster.drain, settings.drain_timeout, idempotent)
-        shutdown.callback(intake.pause)
+        self._shutdown.at(Stage.PAUSE_INTAKE).callback(intake.pause)
+        self._shutdown.at(Stage.DRAIN).callback(self._drain, roster)
+        self._shutdown.at(Stage.CLOSE_INTAKE).callback(intake.close)
+        self._shutdown.at(Stage.REQUESTS).callback(setup.transport.close)
+
+    def _take_requests(self) -> None:
+        if self._setup.request_handler is None:
+            return
+        from ._requests import Requests
+
+        assert self._dispatcher
+        self._requests = Requests(self._services, self._keeper, self._setup.request_handler)
+        self._dispatcher.on_prompt = self._requests.on_prompt
+        interceptors = core_of(self._setup.realtime).interceptors
+        interceptors.insert(0, self._requests.on_row)  # first, since the dispatcher takes Stops
+        ending = self._shutdown.at(Stage.REQUESTS)
+        ending.callback(interceptors.remove, self._requests.on_row)
+        ending.callback(self._requests.close)
+
+    def _drain(self, roster: Roster) -> None:
+        """Requests are taken to the end, since a running handler may be waiting for one."""
+        requests, realtime = self._requests, core_of(self._setup.realtime)
+        others = Others(
+            are_busy=lambda: realtime.has_busy_listeners or (requests and requests.unfinished),
+            cut_short=requests.cut_all_short if requests else lambda: None,
+            are_reporting=lambda: requests and requests.unfinished,
+        )
+        idempotent = {method for method, each in self._setup.handlers.items() if each.idempotent}
+        roster.drain(self._settings.drain_timeout, idempotent, others)
 
     def _capacity(self) -> int:
-        waiting = min(self._scheduler.waiting, MAX_WAITING)
-        return self._settings.workers + self._settings.prefetch + waiting
+        return self._settings.workers + self._settings.prefetch + self._workers.spare_deliveries
 
-    def _serve_health(self, shutdown: contextlib.ExitStack) -> None:
+    def _on_room(self) -> None:
+        if self._intake:
+            self._intake.notice_room()
+
+    def _serve_health(self) -> None:
         if self._settings.health_port is not None:
             from ._health import HealthServer  # http.server loads only if it is wanted
 
             where = self._settings.health_host, self._settings.health_port
-            self._health = HealthServer(*where, self.stats)
-            shutdown.callback(self._health.close)
+            self._health = HealthServer(*where, self.stats, self._timings)
+            self._shutdown.at(Stage.SERVERS).callback(self._health.close)
             log.info("serving /healthz, /readyz and /metrics on %s:%d", *self._health.address)
 
-    def _hold_lease(self, shutdown: contextlib.ExitStack) -> None:
-        handled, keeper = self._parts.handlers, self._keeper
-        keeper.registrar.advertise(
-            [*handled, *[CANCEL] * (PROMPT in handled)],
-            [*self._settings.capabilities, *["terminal"] * bool(self._parts.shell)],
-        )
+    def _hold_lease(self) -> None:
+        methods, capabilities = list(self._setup.handlers), list(self._settings.capabilities)
+        if PROMPT in methods:
+            methods.append(CANCEL)
+        if self._setup.shell:
+            capabilities.append("terminal")
+        keeper, ending = self._keeper, self._shutdown.at(Stage.LEASE)
+        keeper.registrar.advertise(methods, capabilities)
         keeper.watchers.append(self._on_lease)
-        shutdown.callback(keeper.watchers.remove, self._on_lease)
+        ending.callback(keeper.watchers.remove, self._on_lease)
+        restorer = Restorer(self._settings.state_dir, self._services, self._relay)
+        keeper.chores.append(restorer.restore_if_lost)
+        ending.callback(keeper.chores.remove, restorer.restore_if_lost)
         keeper.start()
-        shutdown.callback(keeper.stop)
+        ending.callback(keeper.stop)
 
-    def _open_sockets(self, shutdown: contextlib.ExitStack) -> None:
-        parts, realtime = self._parts, core_of(self._parts.realtime)
+    def _open_sockets(self) -> None:
+        assert self._dispatcher
+        setup, realtime = self._setup, core_of(self._setup.realtime)
+        ending = self._shutdown.at(Stage.SOCKETS)
         realtime.interceptors.append(self._dispatcher.intercept)
-        shutdown.callback(realtime.interceptors.remove, self._dispatcher.intercept)
-        for socket in parts.sockets:
-            shutdown.callback(socket.stop)
-            socket.reopen()
-        if parts.wants_realtime:
+        ending.callback(realtime.interceptors.remove, self._dispatcher.intercept)
+        on_change = self._dispatcher.missed_stops.on_socket_change
+        realtime.hearing_watchers.append(on_change)
+        ending.callback(realtime.hearing_watchers.remove, on_change)
+        ending.callback(setup.sockets.stop)
+        setup.sockets.reopen()
+        if setup.wants_realtime:
             realtime.start()
-        if parts.shell:
-            shutdown.enter_context(parts.shell)
+        if setup.shell:
+            ending.enter_context(setup.shell)
 
     def _on_lease(self) -> None:
         if self._keeper.fatal:
             self.fatal = self.fatal or self._keeper.fatal
             self.ask_to_stop()
-        self._mend_folder()
-        self._declaration.on_lease()
-
-    def _mend_folder(self) -> None:
-        try:
-            if self._journal.mend():
-                folder = self._settings.state_dir
-                log.warning("the journal in %s was deleted or replaced; it is saved again", folder)
-            if self._relay:
-                self._relay.mend()
-            self._mending_failed = False
-        except StateError as error:
-            # One failure may be a race with whatever is still deleting the folder.
-            if self._mending_failed or error.code == "in_use":
-                self._fail(error)
-            self._mending_failed = True
+        self._declaration.on_lease(self._services.background)
 
     def _fail(self, error: BeeOSError) -> None:
         if not self.fatal:
@@ -206,25 +326,38 @@ class Session:
             self.fatal = error
         self.ask_to_stop()
 
-    def _run(self, shutdown: contextlib.ExitStack, live: bool) -> None:
+    def _run(self, standby: Standby | None) -> None:
         try:
-            with shutdown:
-                if live or self._stand_by(shutdown):
+            try:
+                if standby is None or self._stand_by(standby):
                     self._stop_requests.get()
                 log.info("stopping")
+            finally:
+                self._shutdown.run()
         except Exception as error:
             self._fail(error if isinstance(error, BeeOSError) else BeeOSError(repr(error)))
         finally:
             self._running_in = None
 
-    def _stand_by(self, shutdown: contextlib.ExitStack) -> bool:
+    def _become_standby(self) -> Standby:
+        from ._standby import Standby
+
+        standby = Standby(self._settings.state_dir)
+        self._shutdown.at(Stage.FOLDER).callback(standby.close)
+        standby.watch_holder()
+        return standby
+
+    def _stand_by(self, standby: Standby) -> bool:
         """Wait for the folder, and go live. False if a stop comes first."""
         log.info("standing by until %s is free", self._settings.state_dir)
-        shutdown.callback(self._keeper.stop)  # ends a `lease.wait()`
+        self._shutdown.at(Stage.LEASE).callback(self._keeper.stop)  # ends a `lease.wait()`
         while not self._stopping:
-            if self._take_folder(shutdown):
-                self._go_live(shutdown)
-                return True
+            if not standby.must_wait():
+                if self._take_folder():
+                    standby.restore_identity()
+                    self._go_live()
+                    return True
+                standby.watch_holder()
             with contextlib.suppress(queue.Empty):
                 self._stop_requests.get(timeout=_STANDBY_POLL)
         return False

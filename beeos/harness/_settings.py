@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import difflib
 import math
 import os
 import re
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from .. import backoff
-from .._paths import expand
+from .._runtime.paths import expand
+from .._runtime.platforms import require_posix
 from ..errors import ConfigError
 from ..keys import Key
 from ..lease._identity import state_folder
-from ..process import split_command
-from ..wire._json import encode, listed
+from ..wire._json import copied, listed
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST
 from ..wire._routes import base_url
 
@@ -37,13 +37,23 @@ _SWITCH = {
 _CAN_BE_OFF = ("delivery_key", "agent_name", "terminal", "health_port")
 
 
-def imposed() -> Mapping[str, Any] | None:
-    """While the command or a test imports a user's module, the settings that beat the module's.
+# A program that loads a user's module in order to run its harness sets this while it does so.
+OVERRIDES: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
+    "beeos.overrides", default=None
+)
+_OVERRIDES_NAMES = (OVERRIDES.name, "imposed")  # the second is its name in earlier releases
 
-    They are kept over there, so that a vendored copy of this folder finds them too.
+
+def overrides() -> Mapping[str, Any] | None:
+    """The settings that beat the user's own, or None if no program is loading the user's module.
+
+    The module may use a vendored copy of this folder, whose `OVERRIDES` is another object than the
+    one that was set. So the variable is found by its name.
     """
-    command = sys.modules.get("harness_runner._target")
-    return command.imposed.get() if command else None
+    for variable, value in contextvars.copy_context().items():
+        if variable.name in _OVERRIDES_NAMES and isinstance(value, Mapping):
+            return value
+    return None
 
 
 def _instance_id(text: str) -> str:
@@ -54,6 +64,12 @@ def _instance_id(text: str) -> str:
 
 def _path(text: str) -> Path:
     return Path(expand(text))
+
+
+def _command(text: str) -> list[str]:
+    from ..process import split_command
+
+    return split_command(text) if os.name == "posix" else [text]  # refused in `resolve`
 
 
 def _name(text: str) -> str | None:
@@ -108,7 +124,9 @@ class Settings:
         _path, "folder for the identity and journal (default: ~/.local/state/beeos/INSTANCE)"
     )
     journal: str = _setting(choice("disk", "memory"), "disk, or memory to write nothing", "disk")
-    delivery_key: str | None = _setting(_secret, "secret for session-model and cron calls")
+    delivery_key: str | Callable[[], str] | None = _setting(
+        _secret, "secret for session-model and cron calls"
+    )
     workers: int = _setting(_number(int, 1, 1024), "handlers that run at once", 8)
     prefetch: int = _setting(_number(int, 1, 1024), "deliveries held beyond the workers", 32)
     renew_interval: float = _setting(
@@ -120,6 +138,9 @@ class Settings:
     cancel_grace: float = _setting(
         _number(float, 0, 86400), "seconds before a handler that ignores a cancel is replaced", 10.0
     )
+    patch_interval: float = _setting(
+        _number(float, 0, 60), "least seconds between a reply's patches; 0 turns pacing off", 0.1
+    )
     grants: str = _setting(
         choice("verify", "require", "off"), "execution grants: verify, require or off", "verify"
     )
@@ -130,7 +151,7 @@ class Settings:
     standby: bool = _setting(_switch, "wait for the state folder if another process has it", False)
     relay: bool = _setting(_switch, "let this user's other processes post with `send`", False)
     terminal: Sequence[str] | None = _setting(
-        split_command, "serve this command to whoever Cloud admits to the terminal"
+        _command, "serve this command to whoever Cloud admits to the terminal"
     )
     health_port: int | None = _setting(
         _number(int, 0, 65535), "serve /healthz, /readyz and /metrics on this port"
@@ -149,6 +170,7 @@ class Settings:
     manifest_digest: str = MANIFEST_DIGEST
 
 
+# The settings that also have a variable and a flag.
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 
 
@@ -164,6 +186,12 @@ def from_variables(name: str) -> str | None:
     """A variable's value, without the spaces, line end or quotes that env files leave on."""
     for variable in variables(name):
         text = os.environ.get(variable, "").strip().lstrip("\ufeff")
+        if _ends_in_comment(name, text):
+            raise ConfigError(
+                f"{variable} seems to end in a comment, which systemd and Docker leave in the "
+                "value. Move it to a line of its own, or if the # belongs there, put quotes "
+                "around the value"
+            )
         quoted = re.fullmatch(r"""(["'])([^"']*)\1""", text)
         text = quoted[2] if quoted else text
         if text:
@@ -171,9 +199,18 @@ def from_variables(name: str) -> str | None:
     return None
 
 
-def from_environment() -> dict[str, Any]:
-    values = {name: from_variables(name) for name in FIELDS}
-    return {name: value for name, value in values.items() if value is not None}
+def _ends_in_comment(name: str, text: str) -> bool:
+    """`#1` is a number anywhere, and in a name, `#general` is a word."""
+    unquoted = re.sub(r"""(?<!\w)("[^"]*"|'[^']*')""", '"', text)
+    own = r"\w" if name == "agent_name" else r"\d+\b"
+    return bool(re.search(rf'^#\s|(\s\s|\t|"\s*)#|\s#(?!{own})', unquoted))
+
+
+def from_environment(given: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The variables' values, under those that are `given`, whose variables are not read."""
+    given = given or {}
+    values = {name: from_variables(name) for name in FIELDS if name not in given}
+    return {**{name: value for name, value in values.items() if value is not None}, **given}
 
 
 def parsed(name: str, value: object, parse: Callable[[str], Any]) -> Any:
@@ -186,11 +223,12 @@ def parsed(name: str, value: object, parse: Callable[[str], Any]) -> Any:
 def _parse(name: str, text: str) -> Any:
     """A word for on or off is never taken for a command, a name, a secret or a path."""
     parse, word = FIELDS[name].metadata["parse"], _SWITCH.get(text.lower())
-    if word is None or parse not in (split_command, _name, _secret, _path, str):
-        return None if word is False and text != "0" and name in _CAN_BE_OFF else parse(text)
-    if word or name not in _CAN_BE_OFF:
+    if word is False and name in _CAN_BE_OFF and (name, text) != ("health_port", "0"):
+        return None  # port 0 is not "off": it means any free port
+    takes_free_text = parse in (_command, _name, _secret, _path, str)
+    if word is not None and takes_free_text:
         raise ConfigError(f"needs a value, not {text!r}: {FIELDS[name].metadata['help']}")
-    return None
+    return parse(text)
 
 
 def folder_of(given: Mapping[str, Any]) -> Path:
@@ -210,40 +248,53 @@ def _missing(name: str) -> str:
     return f"set {variables(name)[0]} or {flag(name)}: {FIELDS[name].metadata['help']}"
 
 
-def resolve(given: Mapping[str, Any]) -> Settings:
-    """Check every setting, and name all that are wrong at once."""
-    values, problems = {**given, **(imposed() or {})}, []
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Parse each setting by itself, and name all that are wrong at once."""
+    required = ["gateway_url", "message_url", "instance_id"]
+    if given.get("key") is None:
+        required.append("key_file")
+    problems = [_missing(name) for name in required if given.get(name) is None]
     known = [field.name for field in dataclasses.fields(Settings)]
-    for name in ("gateway_url", "message_url", "instance_id", "key_file"):
-        if values.get(name) is None and not (name == "key_file" and values.get("key")):
-            problems.append(_missing(name))
-    for name, value in list(values.items()):
+    values = {}
+    for name, value in given.items():
+        is_split_command = name == "terminal" and isinstance(value, (list, tuple))
+        is_key_function = name == "delivery_key" and callable(value)
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             problems.append(f"{name} is not a setting" + (f"; try {close[0]}" if close else ""))
-        elif name in FIELDS and value is None:
-            del values[name]
-        elif name in FIELDS and not (name == "terminal" and isinstance(value, (list, tuple))):
+        elif name not in FIELDS or is_split_command or is_key_function:
+            values[name] = value
+        elif value is not None:
             try:
                 values[name] = parsed(name, value, partial(_parse, name))
             except ConfigError as error:
                 problems.append(str(error))
     if problems:
         raise ConfigError("\n".join(problems))
-    settings = Settings(**values)
+    return values
+
+
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """Check the settings, also against each other, and fill in those that follow from others."""
+    settings = Settings(**_checked({**given, **(overrides() or {})}))
+    if settings.relay or settings.terminal:
+        require_posix()
     on_disk = settings.journal == "disk"
     if (settings.standby or settings.relay) and not on_disk:
         raise ConfigError("--standby and --relay need the state folder, so not --journal memory")
     settings.state_dir = state_folder(settings.state_dir, settings.instance_id, on_disk)
     settings.capabilities = listed(settings.capabilities)
     settings.agents = _agents(settings)
+    settings.agent_sync = copied(settings.agent_sync)
     return settings
 
 
 def _agents(settings: Settings) -> list[Mapping[str, Any]]:
     """`agent_name` names the first agent, unless that has a name of its own."""
     given, name = settings.agents, settings.agent_name
-    agents: list[Any] = [given] if isinstance(given, Mapping) else list(given or [{}] * bool(name))
+    agents: list[Any] = [given] if isinstance(given, Mapping) else list(given or ())
+    if name and not agents:
+        agents = [{}]
     if not all(isinstance(agent, Mapping) for agent in agents):
         raise ConfigError('agents is a list of dicts, such as [{"name": "Clerk"}]')
     if name:
@@ -253,5 +304,4 @@ def _agents(settings: Settings) -> list[Mapping[str, Any]]:
         raise ConfigError("each of the agents needs a name of its own")
     if agents and settings.agent_sync is not None:
         raise ConfigError("agent_sync is the whole body, so leave out agent_name and agents")
-    encode([[dict(agent) for agent in agents], settings.agent_sync])  # refuses what is not JSON
-    return agents
+    return [copied(dict(agent)) for agent in agents]

@@ -11,9 +11,10 @@ import enum
 
 class Phase(enum.Enum):
     WAITING = "for its grant's check, its conversation or a worker"
-    STARTING = "a worker tells Cloud and the journal that it begins"
+    STARTING = "a worker tells Cloud that it begins"
     ABORTING = "interrupted while starting; that worker will report it"
-    RUNNING = "the handler runs"
+    READY = "Cloud lets it run; after a slow start, it waits for a worker again"
+    RUNNING = "the journal records its start, and the handler runs"
     REPORTING = "its outcome is decided, and Cloud is being told"
     ACKNOWLEDGED = "over"
     RETURNED = "left to its next delivery"
@@ -21,7 +22,8 @@ class Phase(enum.Enum):
 
 class Event(enum.Enum):
     TAKE = "a worker takes it"
-    BEGIN = "the journal has its start"
+    STARTED = "Cloud lets it run"
+    BEGIN = "a worker goes on to its handler"
     FINISH = "the worker has an outcome"
     POSTPONE = "it could not be started"
     INTERRUPT = "a cancel, the deadline, a refusal or the end of a drain"
@@ -36,15 +38,21 @@ NEXT = {
     (Phase.WAITING, Event.INTERRUPT): Phase.REPORTING,
     (Phase.WAITING, Event.DRAIN): Phase.RETURNED,
     (Phase.WAITING, Event.RELEASE): Phase.RETURNED,
-    (Phase.STARTING, Event.BEGIN): Phase.RUNNING,
+    (Phase.STARTING, Event.STARTED): Phase.READY,
     (Phase.STARTING, Event.FINISH): Phase.REPORTING,
     (Phase.STARTING, Event.POSTPONE): Phase.RETURNED,
     (Phase.STARTING, Event.INTERRUPT): Phase.ABORTING,
+    (Phase.STARTING, Event.DRAIN): Phase.RETURNED,
     (Phase.STARTING, Event.RELEASE): Phase.RETURNED,
-    (Phase.ABORTING, Event.BEGIN): Phase.REPORTING,
+    (Phase.ABORTING, Event.STARTED): Phase.REPORTING,
     (Phase.ABORTING, Event.FINISH): Phase.REPORTING,
     (Phase.ABORTING, Event.POSTPONE): Phase.REPORTING,
     (Phase.ABORTING, Event.RELEASE): Phase.RETURNED,
+    (Phase.READY, Event.BEGIN): Phase.RUNNING,
+    (Phase.READY, Event.POSTPONE): Phase.RETURNED,
+    (Phase.READY, Event.INTERRUPT): Phase.REPORTING,
+    (Phase.READY, Event.DRAIN): Phase.RETURNED,
+    (Phase.READY, Event.RELEASE): Phase.RETURNED,
     (Phase.RUNNING, Event.FINISH): Phase.REPORTING,
     (Phase.RUNNING, Event.INTERRUPT): Phase.REPORTING,
     (Phase.RUNNING, Event.RELEASE): Phase.RETURNED,
@@ -52,4 +60,4 @@ NEXT = {
     (Phase.REPORTING, Event.RELEASE): Phase.RETURNED,
 }
 
-UNDECIDED = (Phase.WAITING, Phase.STARTING, Phase.RUNNING)
+UNDECIDED = (Phase.WAITING, Phase.STARTING, Phase.READY, Phase.RUNNING)
