@@ -1,42 +1,56 @@
-"""What `harness-runner` and the local cloud need of the SDK beyond its public names."""
+"""What `harness-runner` and the local cloud need of the SDK beyond its public names.
+
+Nothing in the SDK imports this. The command may drive a vendored copy of another release through
+that copy's own `_command`, so the names here must keep their meaning.
+"""
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
-from ._face import core_of
 from ._net.caller import Caller
-from ._net.clock import steady
 from ._net.scope import ONCE, Scope
 from ._net.trace import TRACE
 from ._net.transport import Transport
-from ._paths import expand
-from ._signals import handling_signals, stop_signals
-from .chat._attachment import create_file
+from ._runtime.clock import steady
+from ._runtime.face import core_of
+from ._runtime.lazy import on_first_use
+from ._runtime.paths import expand
+from ._runtime.platforms import POSIX_ONLY, require_posix
+from ._runtime.signals import handling_signals, stop_signals, wait_for_end
 from .errors import BeeOSError
 from .harness import Call, Harness
 from .harness import _settings as settings
-from .harness._relay import ask
 from .journal._folder import holder
 from .lease._identity import load as load_identity
 from .wire._routes import ROUTES, is_loopback
 from .wire._time import format_time
+from .wire._turns import text as text_of
 from .wire._types import Message
 
 __all__ = [
-    "TRACE", "ask", "create_file", "expand", "format_time", "handling_signals", "holder",
-    "is_loopback", "load_identity", "settings", "stop_signals",
+    "POSIX_ONLY", "TRACE", "ask", "create_file", "expand", "format_time", "handling_signals",
+    "holder", "is_loopback", "load_identity", "require_posix", "settings", "stop_signals",
+    "text_of", "wait_for_end",
 ]  # fmt: skip
+
+if TYPE_CHECKING:
+    from .chat._attachment import create_file
+    from .harness._relay import ask
+else:
+    __getattr__, __dir__ = on_first_use(
+        __name__, {"create_file": ".chat._attachment", "ask": ".harness._relay"}
+    )
 
 _TIMEOUT = 5.0
 
 
 def settings_of(harness: Harness) -> settings.Settings:
-    return core_of(harness).parts.settings
+    return core_of(harness).setup.settings
 
 
 def handles(harness: Harness, function: object) -> bool:
-    return any(function is each.function for each in core_of(harness).parts.handlers.values())
+    return any(function is each.function for each in core_of(harness).setup.handlers.values())
 
 
 def is_running(harness: Harness) -> bool:
@@ -44,7 +58,8 @@ def is_running(harness: Harness) -> bool:
 
 
 def is_dialling(harness: Harness) -> bool:
-    return core_of(harness).parts.wants_realtime
+    """Whether the harness holds the realtime socket when it runs."""
+    return core_of(harness).setup.wants_realtime
 
 
 def fatal_error(harness: Harness) -> BeeOSError | None:
@@ -52,7 +67,7 @@ def fatal_error(harness: Harness) -> BeeOSError | None:
 
 
 def grant_of(call: Call) -> str | None:
-    return core_of(call).grant
+    return core_of(call).link.grant
 
 
 def observe(
@@ -61,7 +76,8 @@ def observe(
     on_row: Callable[[Message], object],
 ) -> None:
     """Show an observer each HTTP exchange and each realtime row, secrets and all."""
-    core_of(core_of(harness).parts.transport).observers.append(on_answer)
+    core_of(core_of(harness).setup.transport).observers.append(on_answer)
+    # An interceptor that returns True keeps the row from the listeners.
     core_of(harness.realtime).interceptors.append(lambda row: on_row(row) is True)
 
 
@@ -75,6 +91,9 @@ def reach(transport: Transport, service: str) -> float:
 
 
 def read_without_lease(transport: Transport) -> None:
-    """Takes nothing. Only the wrong service answers that it lacks the route."""
+    """Ask for deliveries with no credential, to check that a URL is the Message Service's.
+
+    That service refuses the call and hands out nothing. Any other says that it lacks the route.
+    """
     route = ROUTES["runtimeDeliveriesRead"]._replace(auth="none")
     Caller(core_of(transport), Scope(retry=ONCE)).request(route, body={}, timeout=_TIMEOUT)

@@ -18,7 +18,16 @@ from beeos_localcloud import plugin
 from beeos_localcloud._testbed import Testbed
 
 # Only the SDK makes these, from private parts, so their constructors are no promise.
-MADE_FOR_USERS = {"Call", "Prompt", "Context", "Response", "OperationFiles", "Operation", "Request"}
+MADE_FOR_USERS = {
+    "Call",
+    "Prompt",
+    "Context",
+    "Response",
+    "OperationFiles",
+    "Operation",
+    "Request",
+    "Agent",
+}
 DUNDERS = ("__enter__", "__exit__", "__iter__")
 
 
@@ -129,4 +138,6 @@ def surface():
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    path = Path(__file__).parents[1] / "testdata" / "golden" / "surface.txt"
+    lines = {*path.read_text("utf-8").splitlines(), *surface()}
+    path.write_text("\n".join(sorted(lines)) + "\n", "utf-8")

@@ -8,9 +8,14 @@ from support import TESTDATA
 from surface import surface
 
 
-def test_nothing_that_was_released_is_gone():
-    released = (TESTDATA / "golden" / "surface.txt").read_text("utf-8").splitlines()
-    assert len(released) > 1000 and sorted(set(released) - set(surface())) == []
+def test_the_surface_file_has_all_that_is_public_and_nothing_of_it_is_gone():
+    """`make surface` adds new lines to the file. No line is ever taken out."""
+    listed = set((TESTDATA / "golden" / "surface.txt").read_text("utf-8").splitlines())
+    public = set(surface())
+    assert {"gone": sorted(listed - public), "unlisted": sorted(public - listed)} == {
+        "gone": [],
+        "unlisted": [],
+    }
 
 
 def test_a_folder_that_the_first_release_left_at_a_kill_is_taken_over(cloud):

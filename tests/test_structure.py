@@ -10,9 +10,10 @@ import sys
 import beeos
 from beeos.harness._keywords import Keywords
 from beeos.harness._settings import Settings
-from support import ROOT, TESTDATA
+from support import ROOT, TESTDATA, with_library
 
 
+@with_library("mypy")
 def test_strict_mypy_finds_a_users_mistakes_and_nothing_else(tmp_path):
     text = (TESTDATA / "wrong_lines.txt").read_text()
     (tmp_path / "program.py").write_text(text)
@@ -45,8 +46,10 @@ def test_every_public_call_has_a_docstring(harness):
 
 def test_exec_and_acp_use_public_names_alone():
     command = ROOT / "cmd" / "harness_runner"
-    paths = [command / "_program.py", command / "_child.py", *command.glob("_acp/*.py")]
-    lines = [line for path in paths for line in re.findall(r"from beeos.*", path.read_text())]
+    paths = [command / "_program.py", *command.glob("_child/*.py"), *command.glob("_acp/*.py")]
+    lines = [
+        line for path in paths for line in re.findall(r"from beeos.*", path.read_text("utf-8"))
+    ]
     assert len(lines) > 8 and not [line for line in lines if re.search(r"[. ]_", line)]
 
 
