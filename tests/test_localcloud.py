@@ -12,6 +12,7 @@ from beeos import delivery, gateway, load_key
 from beeos.errors import ApiError
 from beeos.wire._signing import signed_headers
 from beeos_localcloud import _grants
+from beeos_localcloud._testbed import Testbed
 from support import KEY, PATIENCE
 
 FILES = "/api/v1/agent/files"
@@ -62,3 +63,50 @@ def test_first_callers_that_race_get_one_grant_key(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         keys = list(pool.map(lambda _: _grants._private_key(), range(8)))
     assert fresh.cache_info().misses == 1 and all(key is keys[0] for key in keys)
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+@pytest.mark.parametrize("per_page", [False, True])
+def test_history_is_whole_in_any_paging_and_after_a_silent_clear(tmp_path, newest_first, per_page):
+    with Testbed(tmp_path, newest_first=newest_first, latest_offset_per_page=per_page) as cloud:
+        told = []
+        harness = cloud.serve(lambda prompt: told.append([t.text for t in prompt.history(500)]))
+        for era in ("old", "new"):
+            turns = [f"{era} {number}" for number in range(250)]
+            for text in turns:
+                cloud.add_turn("user", text)
+            cloud.prompt("first").wait()
+            cloud.prompt("second").wait()
+            assert told[-2] == turns and told[-1][:251] == [*turns, "first"]
+
+            page = harness.chat.history(cloud.conversation_id, limit=10)
+            rows = page["messages"] if per_page else cloud.messages()
+            assert int(page["latest_offset"]) == max(int(row["offset"]) for row in rows)
+            cloud.clear()
+        cloud.prompt("anyone?").wait()
+        assert told[-1] == []
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_only_a_channel_with_history_replays(tmp_path, history):
+    with Testbed(tmp_path, realtime_history=history, realtime_token_ttl=77) as cloud:
+        cloud.publish({"id": "missed"})
+        channel, epoch = cloud._realtime._channel, cloud._realtime._epoch
+        answer = cloud._realtime._accept({"subs": {channel: {"recover": True, "epoch": epoch}}})
+        assert answer["ttl"] == 77
+        assert len(answer["subs"][channel].get("publications", [])) == history
+
+
+def test_a_socket_is_refused_as_often_as_asked(cloud):
+    client = pytest.importorskip("websockets.sync.client")
+    from websockets.exceptions import ConnectionClosed
+
+    def close_code():
+        with client.connect(cloud._sockets.url + cloud._realtime.path) as connection:
+            with pytest.raises(ConnectionClosed) as closed:
+                connection.send("{}")
+                connection.recv(PATIENCE)
+            return closed.value.rcvd.code
+
+    cloud.refuse_socket("realtime", 3507, times=2)
+    assert [close_code() for _ in range(3)] == [3507, 3507, 3501]  # the last is for the bad frame

@@ -1,5 +1,7 @@
 """The `beeos_cloud` fixture, in a user's own suite. test_docs.py runs the manual's tests of it."""
 
+import pytest
+
 
 def test_a_suite_that_does_not_use_it_is_undisturbed(users_pytest):
     suite = """
@@ -38,3 +40,8 @@ def test_afterwards():
     assert "BEEOS_KEY_FILE" not in os.environ and threading.active_count() == 1
 """
     users_pytest(bot=bot, test_theirs=suite).assert_outcomes(passed=3)
+
+
+@pytest.mark.beeos_cloud(clock_offset=600)
+def test_a_mark_gives_the_fixture_its_options(beeos_cloud):
+    assert beeos_cloud.serve(print).stats()["clock_offset_seconds"] > 590

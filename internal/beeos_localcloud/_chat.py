@@ -37,10 +37,15 @@ class Conversation:
     def generation(self) -> str:
         return str(self.fields["history_generation"])
 
+    def start_afresh(self) -> None:
+        self.fields["history_generation"] += 1
+        self.boundary_offset = self.offset
+
 
 class Chat:
-    def __init__(self, world: World, newest_first: bool) -> None:
+    def __init__(self, world: World, newest_first: bool, latest_offset_per_page: bool) -> None:
         self._world, self.newest_first = world, newest_first
+        self._latest_offset_per_page = latest_offset_per_page
         self.conversations: dict[str, Conversation] = {}
         self._sessions: dict[str, str] = {}
         self.on_created: Callable[[Json], object] = lambda row: None
@@ -88,11 +93,12 @@ class Chat:
             self.on_created(message.row)
         return message
 
-    def ask(self, text: str, sender: str) -> Json:
+    def ask(self, text: str, sender: str, agent_id: str | None) -> Json:
         """Another agent's request, in a channel of its own."""
         channel = self.open(new_id(), [sender, self._world.instance_id])
         content = {"message": text, "channel_id": channel.fields["id"]}
-        given = {"type": "agent_request", "content": {**content, "metadata": {"protocol": "a2a"}}}
+        metadata = {"protocol": "a2a", **({"target_agent_id": agent_id} if agent_id else {})}
+        given = {"type": "agent_request", "content": {**content, "metadata": metadata}}
         return self.add(channel, new_id(), sender, given).row
 
     def answers(self, row: Json) -> list[Json]:
@@ -127,11 +133,12 @@ class Chat:
         rest = [m for m in conversation.messages.values() if after < m.fields["offset"] < before]
         rest = rest[::-1] if self.newest_first else rest
         page, more = [each.row for each in rest[: int(limit)]], len(rest) > int(limit)
+        page_end = max((row["offset"] for row in page), default=0)
         return {
             "messages": page,
             "has_more": more,
             **({"next_cursor": str(page[-1]["offset"])} if more else {}),
-            "latest_offset": conversation.offset,
+            "latest_offset": page_end if self._latest_offset_per_page else conversation.offset,
             "history_generation": conversation.generation,
             "history_boundary_offset": str(conversation.boundary_offset),
         }

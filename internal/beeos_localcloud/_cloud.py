@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 import mimetypes
 import secrets
 import ssl
-from typing import Any, Callable, Mapping, Sequence, TypeVar
-
-from typing_extensions import Self
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, TypeVar
 
 from . import _records
 from ._auth import Auth
@@ -24,24 +21,33 @@ from ._gateway import Gateway
 from ._grants import Grants
 from ._leases import Leases
 from ._operations import Ledger, Operations
+from ._optional import can_sign
 from ._realtime import Realtime
 from ._records import Operation
 from ._router import Router
 from ._server import Server
-from ._sockets import Sockets, send_to_all
+from ._sockets import Endpoint, Sockets, send_to_all
 from ._terminal import Terminal, TerminalView
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 __all__ = ["LocalCloud", "Operation"]
 
 _T = TypeVar("_T")
+DECLARATION_COMES_WITHIN = 3.0  # seconds. A harness declares its agents once it has the lease.
 
 
 class LocalCloud:
     """Serves on loopback between `start()` and `stop()`. Times are seconds.
 
     `grants` defaults to whether `cryptography` is installed. `clock_offset` moves Cloud's clock.
-    `port` is the gateway's; the other services take free ones. `newest_first` turns the order
-    of history pages around, since Cloud has not published it.
+    `port` is the gateway's; the other services take free ones.
+
+    The rest choose among things that Cloud has not published. `newest_first` turns the order of
+    history pages around. With `latest_offset_per_page`, a page's `latest_offset` is its own highest
+    offset. Without `realtime_history`, the realtime socket replays nothing after a gap.
+    `realtime_token_ttl` is how long that socket's tokens last.
     """
 
     def __init__(
@@ -54,6 +60,9 @@ class LocalCloud:
         tls: ssl.SSLContext | None = None,
         port: int = 0,
         newest_first: bool = False,
+        latest_offset_per_page: bool = False,
+        realtime_history: bool = True,
+        realtime_token_ttl: int = 600,
     ) -> None:
         self.instance_id = f"inst_{secrets.token_hex(12)}"
         self.conversation_id = new_id()
@@ -62,15 +71,15 @@ class LocalCloud:
         self._auth = Auth(world)
         self._leases = Leases(world, self._auth, lease_ttl)
         self._operations = Operations(world, self._leases, redelivery_after)
-        self._chat = Chat(world, newest_first)
+        self._chat = Chat(world, newest_first, latest_offset_per_page)
         self._chat.open(self.conversation_id)
         self._control = Control(world, self._leases, self._operations, self._chat)
         self._gateway = Gateway(world, self._leases, self._chat)
         self._files = Files(world, self._operations)
-        signing = importlib.util.find_spec("cryptography") if grants is None else grants
+        signing = can_sign() if grants is None else grants
         self._grants = Grants(world) if signing else None
         self._sockets = Sockets(world, tls)
-        self._realtime = Realtime(self._sockets, self._leases)
+        self._realtime = Realtime(self._sockets, self._leases, realtime_history, realtime_token_ttl)
         self._terminal = Terminal(self._sockets, self._auth, self._leases)
         self._canvas = Canvas(self._sockets, self._auth)
         self._chat.on_created = self.publish
@@ -80,7 +89,7 @@ class LocalCloud:
         self._router = Router(world, self._auth, self._leases, parts)
         self._model_choices: dict[str, list[Operation]] = {}  # by conversation
         self._servers: list[Server] = []
-        self.agent_id, self.delivery_key = self._gateway.agent_id, self._control.delivery_key
+        self.delivery_key = self._control.delivery_key
 
     def start(self) -> None:
         for service, port in (("gateway", self._port), ("message", 0), ("storage", 0)):
@@ -122,6 +131,28 @@ class LocalCloud:
             "BEEOS_DELIVERY_KEY": self.delivery_key,
         }
 
+    @property
+    def agent_id(self) -> str:
+        """The agent that is addressed when none is named: the first one of the last sync."""
+        return self._gateway.agent_id
+
+    @agent_id.setter
+    def agent_id(self, agent_id: str) -> None:
+        self._gateway.agent_id = agent_id
+
+    def find_agent(self, name: str) -> str:
+        """An active agent's id. It waits briefly for a declaration, and then raises ValueError."""
+        try:
+            return self.wait_until(
+                lambda: self._gateway.active.get(name, ""), DECLARATION_COMES_WITHIN
+            )
+        except TimeoutError:
+            with self._world.changed:
+                names = ", ".join(map(repr, self._gateway.active)) or "none"
+            raise ValueError(
+                f"no active agent is named {name!r}; the agents are: {names}"
+            ) from None
+
     # The user's side
 
     def prompt(
@@ -133,11 +164,14 @@ class LocalCloud:
         deadline: float = 600,
         files: Mapping[str, bytes] | None = None,
         model: str | None = None,
+        agent: str | None = None,
     ) -> Operation:
         """Send a chat message, open its reply, and queue the prompt.
 
         `files` are bytes by file name. `model` defaults to the one that session/set_model chose.
+        `agent` is a declared agent's name, and defaults to the first.
         """
+        agent_id = self._addressed(agent)
         task, stored = new_id(), self._store(files)
         attached = [{"type": "file", "blobRef": file["uri"]} for file in stored]
         parts = [{"type": "text", "text": text}, *attachments, *attached]
@@ -146,7 +180,7 @@ class LocalCloud:
             "replyMessageId": f"cloud-chat-reply:{task}",
             "taskRequestMessageId": task,
             "runtimeRunId": new_id(),
-            "platformAgentId": self.agent_id,
+            **({"platformAgentId": agent_id} if agent_id else {}),
             "parts": parts,
         }
         with self._world.changed:
@@ -169,15 +203,18 @@ class LocalCloud:
         *,
         deadline: float = 600,
         conversation_id: str | None = None,
+        agent: str | None = None,
     ) -> Operation:
         """Queue a runtime method. A session/* call with no conversationId gets the default one.
 
         With `conversation_id`, only the command's context names the conversation.
+        Without `agent`, the call is addressed to the instance and to none of its agents.
         """
+        agent_id = None if agent is None else self.find_agent(agent)
         params = {} if params is None else params
         if method.startswith("session/") and isinstance(params, dict) and not conversation_id:
             params = {"conversationId": self.conversation_id, **params}
-        return self._queue(method, params, deadline, None, conversation_id)
+        return self._queue(method, params, deadline, None, conversation_id, agent_id)
 
     def add_turn(
         self,
@@ -213,10 +250,15 @@ class LocalCloud:
             conversation = self._chat.open(prompt.params["conversationId"])
             self._chat.add(conversation, new_id(), "user", {**row, "content": None, "state": ""})
 
-    def ask(self, text: str, *, sender: str = "agent:other") -> Json:
+    def clear(self, conversation_id: str | None = None) -> None:
+        """Clear a conversation's history without telling the harness: nothing is delivered."""
+        with self._world.changed:
+            self._chat.open(conversation_id or self.conversation_id).start_afresh()
+
+    def ask(self, text: str, *, sender: str = "agent:other", agent: str | None = None) -> Json:
         """Send a request as another agent would, and return its row for `answers`."""
         with self._world.changed:
-            return self._chat.ask(text, sender)
+            return self._chat.ask(text, sender, self._addressed(agent))
 
     def answers(self, request: Json) -> list[Json]:
         with self._world.changed:
@@ -327,8 +369,12 @@ class LocalCloud:
 
     def drop_socket(self, name: str, code: int | None = None) -> None:
         """Cut "realtime", "terminal" or "canvas" once it is connected, or close it with `code`."""
-        sockets = {"realtime": self._realtime, "terminal": self._terminal, "canvas": self._canvas}
-        sockets[name].drop(code)
+        self._endpoint(name).drop(code)
+
+    def refuse_socket(self, name: str, code: int, *, times: int = 1) -> None:
+        """Close the next connections of a socket with `code`, before they have authenticated."""
+        with self._world.changed:
+            self._endpoint(name).refusals += [code] * times
 
     def duplicate(self, operation: Operation) -> None:
         """Deliver an operation once more, under a new delivery id."""
@@ -339,6 +385,14 @@ class LocalCloud:
     def deliver(self, message: Any) -> None:
         """Deliver any JSON at all, with no operation behind it."""
         self._enqueue(message, None)
+
+    def _addressed(self, name: str | None) -> str | None:
+        with self._world.changed:
+            return self._gateway.default_id if name is None else self.find_agent(name)
+
+    def _endpoint(self, name: str) -> Endpoint:
+        sockets = {"realtime": self._realtime, "terminal": self._terminal, "canvas": self._canvas}
+        return sockets[name]
 
     def _store(self, files: Mapping[str, bytes] | None) -> list[Json]:
         stored = []
@@ -371,12 +425,15 @@ class LocalCloud:
         deadline: float,
         reply: Message | None,
         named: str | None = None,
+        agent_id: str | None = None,
     ) -> Operation:
         with self._world.changed:
             named = params.get("conversationId", named) if isinstance(params, dict) else named
             conversation = self._chat.open(named) if isinstance(named, str) else None
             lease = self._leases.latest
-            record = _records.record(self._world, lease, method, params, conversation, deadline)
+            record = _records.record(
+                self._world, lease, method, params, conversation, deadline, agent_id
+            )
             ledger = Ledger(record, lambda: self._grant_for(record))
             self._operations.ledgers[record["operationId"]] = ledger
             operation = Operation(self._world, ledger, reply)

@@ -146,8 +146,7 @@ class Control:
         conversation.clear = None
         if commit:
             self._committed.add(clear["token"])
-            conversation.fields["history_generation"] += 1
-            conversation.boundary_offset = conversation.offset
+            conversation.start_afresh()
         return {"status": "committed" if commit else "aborted"}
 
     def _keyed(self, request: Request, conversation_id: str) -> Conversation:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import socket
+import sys
 import threading
 import time
 import uuid
@@ -17,7 +20,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 class World:
     def __init__(self, instance_id: str, clock_offset: float) -> None:
         self.instance_id, self.clock_offset = instance_id, clock_offset
-        self.changed = threading.Condition()  # guards all of the local cloud's state
+        self.lock = threading.RLock()  # guards all of the local cloud's state
+        self.changed = threading.Condition(self.lock)
         self.closed = False
         self.urls: dict[str, str] = {}  # by service
 
@@ -122,3 +126,13 @@ def dumps(value: Any) -> bytes:
 
 def _no_constants(name: str) -> None:
     raise ValueError(name)
+
+
+def cut(sock: socket.socket) -> None:
+    """End a connection without a word, and wake the thread that is reading it."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)
+    if sys.platform == "win32" and sock.fileno() != -1:
+        import ctypes
+
+        ctypes.WinDLL("kernel32").CancelIoEx(ctypes.c_void_p(sock.fileno()), None)

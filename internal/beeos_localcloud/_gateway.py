@@ -6,6 +6,7 @@ import secrets
 from collections import deque
 from typing import Any
 
+from . import _tasks
 from ._chat import Chat
 from ._core import Answer, Json, Refusal, Request, World, dumps, found, new_id, signed
 from ._leases import Leases
@@ -14,7 +15,7 @@ from ._leases import Leases
 class Gateway:
     def __init__(self, world: World, leases: Leases, chat: Chat) -> None:
         self._world, self._leases, self._chat = world, leases, chat
-        self.agent_id = new_id()
+        self.agent_id = new_id()  # the one that is addressed when none is named
         self.agents = {self.agent_id: _agent(self.agent_id, "local")}
         self.declared: list[Json] = []
         self._asked: dict[str, Json] = {}  # each task's request row
@@ -23,6 +24,16 @@ class Gateway:
         self._automations: dict[str, Json] = {}
         self._runs: dict[str, dict[str, Json]] = {}  # by automation, then by idempotency key
 
+    @property
+    def active(self) -> dict[str, str]:
+        """The ids of the agents that can be addressed, by name."""
+        return {agent["name"]: agent["id"] for agent in self.agents.values() if agent["active"]}
+
+    @property
+    def default_id(self) -> str | None:
+        """None once every agent has been deactivated."""
+        return self.agent_id if self.active else None
+
     @signed("agentSync", "POST /agents/sync")
     def sync(self, request: Request) -> Json:
         declared = request.fields(agents=list)["agents"]
@@ -30,7 +41,7 @@ class Gateway:
         if len(set(names)) != len(names):
             raise Refusal(400, "invalid_argument", "two agents have the same name")
         ids = {agent["name"]: agent["id"] for agent in self.agents.values()}
-        active = {agent["name"] for agent in self.agents.values() if agent["active"]}
+        active = set(self.active)
         for agent in self.agents.values():
             agent["active"] = False
         for each in declared:
@@ -38,6 +49,8 @@ class Gateway:
             agent = self.agents.setdefault(name, _agent(name, each["name"]))
             agent.update(each, active=True, version=agent["version"])  # ours is for If-Match
         self.declared = declared
+        if names:
+            self.agent_id = self.active[names[0]]
         return {
             "agents": [agent for agent in self.agents.values() if agent["active"]],
             "created": len(set(names) - ids.keys()),
@@ -72,26 +85,30 @@ class Gateway:
     @signed("a2aJsonRpc", "POST /a2a/*/jsonrpc")
     def rpc(self, request: Request, agent_id: str) -> Json:
         call = request.fields(jsonrpc=str, id=object, method=str, params=object)
-        self.agent(request, agent_id)
+        if not self.agent(request, agent_id)["active"]:
+            raise Refusal(404, "not_found", "the agent is deactivated")
         if call["method"] != "message/send":
             return _rpc(call, None)
-        task = {"id": new_id(), "agentId": agent_id, "state": "submitted", "input": call["params"]}
-        self._tasks[task["id"]] = task
-        self._asked[task["id"]] = self._chat.ask(_text_of(call["params"]), "agent:caller")
+        row = self._chat.ask(_text_of(call["params"]), "agent:caller", agent_id)
+        task = _tasks.submitted(agent_id, call["params"], row)
+        self._tasks[task["id"]], self._asked[task["id"]] = task, row
         return _rpc(call, task)
 
     @signed("a2aTaskGet", "GET /a2a/tasks/*")
     def task(self, request: Request, task_id: str) -> Json:
         task: Json = found(self._tasks, task_id, "task")
-        for row in self._chat.answers(self._asked[task_id]) if task["state"] == "submitted" else ():
-            state = "completed" if row["type"] == "agent_reply" else "failed"
-            task.update(state=state, result=row["body"])
+        if task["state"] == "submitted":
+            _tasks.settle(task, self._chat.answers(self._asked[task_id]))
         return task
 
     @signed("a2aTaskComplete", "POST /a2a/tasks/*/complete")
     def complete(self, request: Request, task_id: str) -> Answer:
         body = request.fields(result=object, error=str)
-        self.task(request, task_id).update(body, state="failed" if body["error"] else "completed")
+        task = self.task(request, task_id)
+        task.update(body)
+        _tasks.end(
+            task, "failed" if body["error"] else "completed", body["error"] or str(body["result"])
+        )
         return Answer(204, None)
 
     @signed("channelCreate", "POST /channels")

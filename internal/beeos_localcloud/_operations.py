@@ -34,6 +34,7 @@ class Ledger:
     responses: list[Json] = field(default_factory=list)  # each final one sent; the first counts
     grants: list[str] = field(default_factory=list, repr=False)
     deliveries: set[str] = field(default_factory=set)  # not yet acknowledged
+    handed_out: list[float] = field(default_factory=list)  # when, on the monotonic clock
     run: Json | None = None
 
 
@@ -163,6 +164,8 @@ class Operations:
             "idleMs": round((now - delivery.queued) * 1000),
             "message": delivery.message,
         }
+        if delivery.ledger:
+            delivery.ledger.handed_out.append(now)
         grant = delivery.ledger and delivery.ledger.make_grant()
         if delivery.ledger and grant:
             delivery.ledger.grants.append(grant)

@@ -17,16 +17,17 @@ from ._sockets import Endpoint, Sockets, send_to_all
 class Realtime(Endpoint):
     path = "/connection/websocket"
 
-    def __init__(self, sockets: Sockets, leases: Leases) -> None:
+    def __init__(self, sockets: Sockets, leases: Leases, history: bool, token_ttl: int) -> None:
         super().__init__(sockets)
-        self._leases = leases
-        self.token_ttl, self.ping = 600, 25
+        self._leases, self._has_history = leases, history
+        self.token_ttl, self.ping = token_ttl, 25
         self.pongs = 0
         self._channel, self._epoch = f"personal:instance:{self._world.instance_id}", new_id()
         self._tokens: dict[str, tuple[Any, float]] = {}  # each with its lease and expiry
         self._history: deque[Json] = deque(maxlen=300)
         self._offset = 0
         self._queues: dict[Any, list[Json]] = {}  # what each connection has yet to be sent
+        self._queued = threading.Condition(self._world.lock)  # spares writers every other change
 
     def publish(self, data: Any) -> None:
         with self._world.changed:
@@ -34,6 +35,7 @@ class Realtime(Endpoint):
             self._history.append({"data": data, "offset": self._offset})
             for queue in self._queues.values():
                 queue.append({"push": {"channel": self._channel, "pub": self._history[-1]}})
+            self._queued.notify_all()
             self._world.changed.notify_all()
 
     @leased("runtimeRealtimeTokenCreate", "POST /realtime/token")
@@ -74,10 +76,20 @@ class Realtime(Endpoint):
         finally:
             with self._world.changed:
                 del self._queues[connection]
-                self._world.changed.notify_all()
+                self._queued.notify_all()
             writer.join()
 
     def _accept(self, connect: Json) -> Json:
+        return {
+            "client": new_id(),
+            "expires": True,
+            "ttl": self.token_ttl,
+            "ping": self.ping,
+            "pong": True,
+            "subs": {self._channel: self._subscribe(connect) if self._has_history else {}},
+        }
+
+    def _subscribe(self, connect: Json) -> Json:
         sub: Json = {"recoverable": True, "epoch": self._epoch, "offset": self._offset}
         asked = (connect.get("subs") or {}).get(self._channel, {})
         if asked.get("recover"):
@@ -85,14 +97,7 @@ class Realtime(Endpoint):
             missed = [each for each in self._history if each["offset"] > since]
             if asked.get("epoch") == self._epoch and len(missed) == self._offset - since:
                 sub.update(recovered=True, offset=since, publications=missed)
-        return {
-            "client": new_id(),
-            "expires": True,
-            "ttl": self.token_ttl,
-            "ping": self.ping,
-            "pong": True,
-            "subs": {self._channel: {name: value for name, value in sub.items() if value}},
-        }
+        return {name: value for name, value in sub.items() if value}
 
     def _read(self, connection: Any, pinged: threading.Event) -> None:
         for frame in connection:
@@ -110,8 +115,8 @@ class Realtime(Endpoint):
 
     def _write(self, connection: Any, pinged: threading.Event) -> None:
         while True:
-            with self._world.changed:
-                self._world.changed.wait_for(lambda: self._queues.get(connection, True), self.ping)
+            with self._queued:
+                self._queued.wait_for(lambda: self._queues.get(connection, True), self.ping)
                 if connection not in self._queues:
                     return
                 batch, self._queues[connection] = self._queues[connection], []

@@ -28,6 +28,7 @@ def record(
     params: Any,
     conversation: Conversation | None,
     deadline: float,
+    agent_id: str | None = None,
 ) -> Json:
     operation_id = new_id()
     request = {"jsonrpc": "2.0", "id": operation_id, "method": method, "params": params}
@@ -38,6 +39,8 @@ def record(
         )
         context = {"scope": "conversation", "historyGeneration": conversation.generation}
         context["conversation"] = names
+    if agent_id:
+        context["platformAgentId"] = agent_id
     command = {"name": method.replace("/", "."), "context": context}
     return {
         "schemaVersion": 2,

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qsl
 
-from ._core import Answer, Request, new_id
+from ._core import Answer, Request, cut, new_id
 from ._faults import Fault
 from ._router import Router
 
@@ -37,8 +37,7 @@ class Server:
         self._listener.close()
         connections = self._connections.copy()
         for connection in connections.values():
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+            cut(connection)
         for thread in connections:
             thread.join(5)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import socket
 import ssl
 import threading
 from typing import Any, Callable, TypeVar
 
-from ._core import Refusal, World
+from ._core import Refusal, World, cut
+from ._optional import has_sockets
 from ._records import wait_until
 
 _T = TypeVar("_T")
@@ -24,6 +24,7 @@ class Endpoint:
         self._sockets, self._world = sockets, sockets.world
         self.connections: list[Any] = []
         self.accepted = 0
+        self.refusals: list[int] = []  # the close codes that await the next connections
         sockets.endpoints[self.path] = self
 
     def admit(self, target: str, headers: dict[str, str]) -> None:
@@ -47,10 +48,14 @@ class Endpoint:
                 self.connections.remove(connection)
             self._world.changed.notify_all()
 
+    def next_refusal(self) -> int | None:
+        with self._world.changed:
+            return self.refusals.pop(0) if self.refusals else None
+
     def drop(self, code: int | None) -> None:
         for connection in self.wait(lambda: list(self.connections)):
             self.forget(connection)
-            connection.close(code) if code else _cut(connection)
+            connection.close(code) if code else cut(connection.socket)
 
 
 class Sockets:
@@ -71,15 +76,15 @@ class Sockets:
     def close(self) -> None:
         if self._server:
             for connection in self._open.copy():
-                _cut(connection)
+                cut(connection.socket)
             self._server.shutdown()
             self._thread.join(5)
 
     def _start(self) -> None:
-        try:
-            from websockets.sync.server import serve
-        except ImportError:
-            raise Refusal(501, "unavailable", "sockets need the `local` extra") from None
+        if not has_sockets():
+            raise Refusal(501, "unavailable", "sockets need the `local` extra")
+        from websockets.sync.server import serve
+
         logger = logging.getLogger("beeos_localcloud.websockets")
         logger.setLevel(logging.CRITICAL)  # it logs whole frames, and every drop that we cause
         self._server = serve(
@@ -118,7 +123,10 @@ class Sockets:
         self._open.add(connection)
         try:
             with contextlib.suppress(ConnectionClosed, TimeoutError):
-                endpoint.serve(connection)
+                if code := endpoint.next_refusal():
+                    connection.close(code)
+                else:
+                    endpoint.serve(connection)
         finally:
             self._open.discard(connection)
             endpoint.forget(connection)
@@ -130,8 +138,3 @@ def send_to_all(connections: list[Any], message: str | bytes) -> None:
     for connection in list(connections):
         with contextlib.suppress(ConnectionClosed):
             connection.send(message)
-
-
-def _cut(connection: Any) -> None:
-    with contextlib.suppress(OSError):
-        socket.socket.shutdown(connection.socket, socket.SHUT_RDWR)

@@ -86,6 +86,8 @@ class Terminal(Endpoint):
         for data in connection:
             with self._world.changed:
                 if isinstance(data, str) and data.startswith('{"type":"terminal.'):
+                    if connection not in self.connections:
+                        return  # it was dropped, and the caller may have asked to resume since
                     frame = json.loads(data)
                     self.view(str(frame.get("terminalId"))).receive(frame)
                 else:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import math
+import time
 from pathlib import Path
 from typing import Any, Callable, cast
 
 from beeos import Harness, backoff, keygen
 from harness_runner._target import load_target, sdk_of
 
-from ._cloud import LocalCloud
+from ._cloud import DECLARATION_COMES_WITHIN, LocalCloud
+from ._optional import has_sockets
 
 
 class Testbed(LocalCloud):
@@ -52,16 +53,29 @@ class Testbed(LocalCloud):
         else:
             harness = Harness(**settings)
             harness.on_prompt(cast(Any, agent))
-        if sdk_of(harness).settings_of(harness).instance_id != self.instance_id:
+        chosen = sdk_of(harness).settings_of(harness)
+        if chosen.instance_id != self.instance_id:
             raise ValueError(
                 "this Harness is set up for another Cloud. Make it inside the test, "
                 'or pass its name, as in serve("bot:harness")'
             )
+        began = time.monotonic()
         self._harnesses.enter_context(harness).lease.wait(20)
-        if sdk_of(harness).is_dialling(harness) and importlib.util.find_spec("websockets"):
+        if chosen.agents or chosen.agent_sync is not None:
+            self._wait_for_sync(began)
+        if sdk_of(harness).is_dialling(harness) and has_sockets():
             with contextlib.suppress(Exception):  # so that a Stop pressed at once is heard
                 harness.realtime.wait(2)
         return harness
+
+    def _wait_for_sync(self, since: float) -> None:
+        """So that a prompt sent at once goes to no agent that is about to be deactivated."""
+
+        def is_answered() -> bool:
+            return any(each.status and each.at >= since for each in self.requests("agentSync"))
+
+        with contextlib.suppress(TimeoutError):
+            self.wait_until(is_answered, DECLARATION_COMES_WITHIN)
 
     def stop(self) -> None:
         try:

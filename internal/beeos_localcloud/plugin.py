@@ -13,12 +13,20 @@ if TYPE_CHECKING:
 __all__ = ["beeos_cloud"]
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "beeos_cloud(**options): options for the local cloud")
+
+
 @pytest.fixture
-def beeos_cloud(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Testbed]:
+def beeos_cloud(
+    request: pytest.FixtureRequest, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Testbed]:
     """A local cloud with `serve(agent)`. The environment points at it during the test."""
     from ._testbed import Testbed
 
-    with Testbed(tmp_path / "beeos", lease_ttl=10) as cloud:
+    mark = request.node.get_closest_marker("beeos_cloud")
+    options = {"lease_ttl": 10, **(mark.kwargs if mark else {})}
+    with Testbed(tmp_path / "beeos", **options) as cloud:
         for name, value in cloud.environment.items():
             monkeypatch.setenv(name, value)
         yield cloud
