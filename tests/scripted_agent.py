@@ -58,12 +58,22 @@ def initialize(_):
         threading.Event().wait(60)
     able = {name: {} for name in ("resume", "close") if name in traits}
     capabilities = {"loadSession": "load" in traits, "sessionCapabilities": able}
-    capabilities["promptCapabilities"] = {"image": "image" in traits}
-    return {"protocolVersion": 2 if "future" in traits else 1, "agentCapabilities": capabilities}
+    capabilities["promptCapabilities"] = {
+        "image": "image" in traits,
+        "embeddedContext": "embed" in traits,
+    }
+    return {
+        "protocolVersion": 2 if "future" in traits else 1,
+        "agentCapabilities": capabilities,
+        "authMethods": [{"id": "key", "name": "Key"}],
+    }
 
 
 def options(session):
     models[session] = "small"
+    if "older-models" in traits:
+        listed = [{"modelId": "small", "name": "Small"}, {"modelId": "large"}]
+        return {"models": {"currentModelId": "small", "availableModels": listed}}
     group = {"group": "all", "options": [{"value": "small", "name": "Small"}, {"value": "large"}]}
     option = {"id": "brain", "category": "model", "currentValue": "small", "options": [group]}
     return {"configOptions": [{"id": "model", "category": "mode"}, option] * ("models" in traits)}
@@ -74,7 +84,10 @@ def new(_):
         raise PermissionError("Authentication required")
     session = f"session-{uuid.uuid4().hex}"
     Path(session).touch()
-    return {"sessionId": session, **options(session)}
+    modes = (
+        {"modes": {"availableModes": [{"id": "plan"}, {"id": "edit"}]}} if "modes" in traits else {}
+    )
+    return {"sessionId": session, **options(session), **modes}
 
 
 def resume(params):
@@ -90,6 +103,7 @@ def load(params):
 
 def prompt(params, turn):
     text = params["prompt"][-1].get("text", "")
+    text = text.replace("User: !", "!", 1)  # the runner guards against this sign too
     with open(turn.session, "a") as file:
         print(json.dumps(text), file=file)
     if text.startswith("!"):
@@ -102,6 +116,20 @@ def prompt(params, turn):
 def set_config_option(params):
     models[params["sessionId"]] = params["value"]
     return {"configOptions": []}
+
+
+def authenticate(_):
+    traits.discard("login")
+    return {}
+
+
+def set_mode(_):
+    return {}
+
+
+def set_model(params):
+    models[params["sessionId"]] = params["modelId"]
+    return {}
 
 
 def close(_):

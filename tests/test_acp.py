@@ -6,20 +6,33 @@ import importlib.util
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
 
 from beeos import Harness, backoff
 from beeos.errors import BeeOSError, StateError
 from harness_runner import _acp
-from harness_runner._acp import _bridge, _pairs, _sessions, _supervisor
-from support import PATIENCE, QUICK, ROOT, TESTDATA, TEXT, is_gone, needs, runner, until
+from harness_runner._acp import _bridge, _inbox, _pairs, _sessions, _supervisor, _talk
+from support import (
+    IS_POSIX,
+    PATIENCE,
+    QUICK,
+    ROOT,
+    TESTDATA,
+    TEXT,
+    command_line,
+    is_gone,
+    needs,
+    path_of,
+    posix_only,
+    runner,
+    until,
+)
 
 AGENT = [sys.executable, str(ROOT / "tests" / "scripted_agent.py")]
 SCHEMAS = {
@@ -29,6 +42,8 @@ SCHEMAS = {
     "session/resume": "ResumeSessionRequest",
     "session/close": "CloseSessionRequest",
     "session/prompt": "PromptRequest",
+    "session/set_mode": "SetSessionModeRequest",
+    "authenticate": "AuthenticateRequest",
     "session/cancel": "CancelNotification",
     "session/set_config_option": "SetSessionConfigOptionSelectRequest",
     None: "RequestPermissionResponse",
@@ -47,7 +62,9 @@ def check_schema(message):
     from acp import schema
 
     assert message["jsonrpc"] == "2.0"
-    if "error" not in message:
+    if message.get("method") == "session/set_model":  # which the schema no longer has
+        assert message["params"].keys() == {"sessionId", "modelId"}
+    elif "error" not in message:
         sent = message.get("params", message.get("result"))
         model = getattr(schema, SCHEMAS[message.get("method")]).model_validate(sent)
         # The models put defaults in place of what is wrong, and drop what they do not know.
@@ -60,7 +77,7 @@ def pid():
 
 def kill():
     victim = pid()
-    os.kill(victim, signal.SIGKILL)
+    os.kill(victim, signal.SIGKILL if IS_POSIX else signal.SIGTERM)
     until(lambda: pid() not in (0, victim))
 
 
@@ -70,11 +87,14 @@ def serve(cloud, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(backoff, "RECONNECT", QUICK)
 
-    def start(*traits, tools=False, commands=False, **settings):
+    def start(*traits, tools=False, commands=False, flags=None, **settings):
         running.close()
         harness = Harness(**cloud.settings, **settings)
-        allowed = {"allow_tools": tools, "allow_commands": commands}
-        running.enter_context(_acp.serve(harness, [*AGENT, *traits], **allowed))
+        allowed = {
+            "tools": _acp.Tools.ALLOW if tools is True else tools or _acp.Tools.REFUSE,
+            "allow_commands": commands,
+        }
+        running.enter_context(_acp.serve(harness, [*AGENT, *traits], **allowed, **(flags or {})))
         running.callback(harness.stop)
         cloud.serve(harness)
 
@@ -98,7 +118,9 @@ def test_the_schema_check_can_fail():
 
 
 def test_one_line_serves_it_in_chat(tmp_path):
-    done = runner("chat", "--acp", shlex.join(AGENT), input=f"{TEXT}\nb\n/clear\nc", cwd=tmp_path)
+    done = runner(
+        "chat", "--acp", command_line(*AGENT), input=f"{TEXT}\nb\n/clear\nc", cwd=tmp_path
+    )
     assert (done.stdout, done.returncode) == (f"1: {TEXT}\n2: b\n1: c\n", 0)
 
 
@@ -160,17 +182,18 @@ def test_open_sessions_are_bounded(serve, ask, monkeypatch, traits):
 
 
 @pytest.mark.parametrize("saved", [lambda text: text, lambda t: "\ufeff" + t.replace("\n", "\r\n")])
-def test_version_1_of_the_sessions_file_opens_and_is_what_we_write(tmp_path, saved):
-    sample, path = (TESTDATA / "acp-sessions" / "v1.json").read_text(), tmp_path / _pairs.FILE_NAME
-    path.write_bytes(saved(sample).encode())
-    pairs = _pairs.Pairs(tmp_path)
-    assert pairs.get("conversation-1") == "session-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_sessions_file_opens_and_we_write_the_last(tmp_path, saved, version):
+    samples, path = TESTDATA / "acp-sessions", tmp_path / _pairs.FILE_NAME
+    path.write_bytes(saved((samples / f"v{version}.json").read_text()).encode())
+    pairs, second = _pairs.Pairs(tmp_path), _pairs.Pair("session-2", "3", has_failed=True)
+    assert pairs.get("conversation-2") == (second if version == 2 else _pairs.Pair("session-2"))
     path.unlink()
-    pairs.put("conversation-2", "session-2")
-    assert path.read_text() == sample
+    pairs.put("conversation-2", second)
+    assert path.read_text() == (samples / "v2.json").read_text()
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "sessions": [1]}'])
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 3}', '{"version": 1, "sessions": [1]}'])
 def test_a_damaged_or_newer_sessions_file_is_refused_and_kept(tmp_path, text):
     (tmp_path / _pairs.FILE_NAME).write_text(text)
     with pytest.raises(StateError, match="delete it"):
@@ -204,10 +227,11 @@ turn.update("agent_message_chunk", content={"type": "image", "mimeType": "image/
 def test_the_whole_reply_is_shown(cloud, serve, ask):
     serve()
     done = ask(WHOLE)
-    thought, use, result, _, failure, image = done.reply["parts"]
+    thought, _, _, use, result, _, failure, image = done.reply["parts"]
     assert (done.text, thought["text"]) == ("Looking.\n\nDone", "ab")
-    assert (use["name"], use["arguments"], use["state"]) == ("edit", {"path": "p"}, "done")
-    assert result == {"type": "tool_result", "tool_use_id": use["id"], "content": "p\n-x\n+y"}
+    assert (use["name"], use["arguments"], use["state"]) == ("later", {"path": "p"}, "done")
+    diff = "--- p\n+++ p\n@@ -1 +1 @@\n-x\n+y"
+    assert result == {"type": "tool_result", "tool_use_id": use["id"], "content": diff}
     assert failure["is_error"] and failure["content"].endswith("(clipped)")
     assert (image["name"], cloud.read_file(image["url"])) == ("image.png", b"png")
 
@@ -218,12 +242,13 @@ def test_stop_reasons_and_errors_end_the_reply(serve, ask):
         "turn.reason = 'max_tokens'": ("completed", "max_tokens"),
         "turn.reason = 'max_turn_requests'": ("completed", "max_tokens"),
         "turn.reason = 'refusal'": ("refused", "refused"),
-        "turn.reason = 'cancelled'": ("cancelled", "user_stop"),
+        "turn.reason = 'cancelled'": ("completed", "end_turn"),  # nobody pressed Stop
         "turn.reason = ['new']": ("completed", "end_turn"),
         "raise OSError('sk-' + 'secret')": ("failed", "error"),
     }.items():
         done = ask(f"!say('kept'); {script}")
-        assert (done.text, done.reply["state"], done.reply["stop_reason"]) == ("kept", *ending)
+        text = f"kept\n\n{_bridge._OTHER_FAILURE}" if "raise" in script else "kept"
+        assert (done.text, done.reply["state"], done.reply["stop_reason"]) == (text, *ending)
         assert "sk-secret" not in str(done.messages)
 
 
@@ -232,7 +257,7 @@ def test_files_go_to_it_by_its_capabilities(serve, ask, traits):
     serve(*traits)
     ask("look", files={"a.png": b"png", "../b #1.txt": b"text"})
     _, image, link = heard("session/prompt")[0]["prompt"]
-    assert Path(unquote(link["uri"][len("file://") :])).read_bytes() == b"text"
+    assert path_of(link["uri"]).read_bytes() == b"text"
     assert image["type"] == ("image" if traits else "resource_link")
     assert not traits or base64.b64decode(image["data"]) == b"png"
 
@@ -267,7 +292,7 @@ def test_permission_is_chosen_by_kind(cloud, serve, ask, tools, picked):
 
 def test_chat_text_is_no_slash_command_unless_allowed(serve, ask):
     serve()
-    for text in ("/review", " \n/review", "\ufeff\u00a0/review"):
+    for text in ("/review", " \n/review", "\ufeff\u00a0/review", "$init", "@agent", "\u200b#x"):
         assert ask(text).text.endswith(f": User: {text}")
     serve(commands=True)
     assert [ask(text).text for text in ("/review", "next")] == ["1: /review", "2: next"]
@@ -286,7 +311,7 @@ def test_our_settings_stay_out_of_its_environment(serve, ask, monkeypatch):
 def test_an_agent_that_ignores_a_stop_is_replaced_and_other_turns_finish(
     cloud, serve, ask, monkeypatch, busy
 ):
-    monkeypatch.setattr(_bridge, "CANCEL_TIMEOUT", 0.2)
+    monkeypatch.setattr(_talk, "CANCEL_TIMEOUT", 0.2)
     serve("resume")
     ask("a")
     waiting = "!say('x')\nwhile not Path('go').exists(): turn.cancelled.wait(0.01)"
@@ -320,23 +345,70 @@ def test_a_start_that_cannot_work_stops_with_the_cause(cloud, serve, monkeypatch
 
 def test_a_missing_command_stops_the_start():
     done = runner("chat", "--acp", "no-such-agent acp")
-    assert done.returncode == 2 and "--acp names 'no-such-agent'" in done.stderr
+    assert done.returncode == 2 and re.search("--acp names .no-such-agent", done.stderr)
 
 
 @pytest.mark.parametrize("death", ["os._exit(3)", "os.close(1); threading.Event().wait()"])
 def test_a_death_fails_the_replies_and_it_is_started_again(cloud, serve, ask, caplog, death):
+    if "close" in death and not IS_POSIX:
+        pytest.skip("wine's console host keeps a child's pipes open")
     serve("resume")
     other = cloud.prompt("!say('also'); turn.cancelled.wait()", conversation_id="other")
     cloud.wait_until(lambda: other.text)
     Path("broken").touch()
-    helper = "import subprocess; say(subprocess.Popen(['sleep', '60'], stdout=OUT).pid); "
+    sleep = [sys.executable, "-c", "import time; time.sleep(60)"]
+    helper = f"import subprocess; say(subprocess.Popen({sleep}, stdout=OUT).pid); "
     dead = ask("!" + helper.replace("OUT", "None" if "exit" in death else "2") + death)
-    assert (dead.outcome, other.wait().outcome, other.text) == ("failed", "failed", "also")
-    assert is_gone(int(dead.text))
+    assert (dead.outcome, other.wait().outcome, other.text[:4]) == ("failed", "failed", "also")
+    assert "The agent crashed" in other.text
+    assert is_gone(int(dead.text.split()[0]))
     waiting = cloud.prompt("again")
     until(lambda: caplog.text.count("does not start") > 1)
     Path("broken").unlink()
     assert waiting.wait().text == "1: again"
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_reply_that_cannot_be_sent_holds_up_no_other(cloud, serve, ask, monkeypatch, overflows):
+    if overflows:
+        monkeypatch.setattr(_inbox, "MAX_UNREAD", 3_000_000)
+    serve(tools=True)
+    patch = "runtimeConversationMessagePatch"
+    outage = cloud.inject(patch, status=503, times=1e9, when=lambda r: "/stuck/" in r.target)
+    script = "!for n in range(80): say(f'{n:<100000}')\nPath('said').touch()\n"
+    script += "Path('permit').write_text(turn.permit('allow_once'))"
+    stuck, agent = cloud.prompt(script, conversation_id="stuck"), pid()
+    until(Path("said").exists)
+    assert ask("a").text == "1: a" and not stuck.outcome
+    assert bool(heard("session/cancel")) == overflows
+    outage.clear()
+    whole = "".join(f"{n:<100000}" for n in range(80))
+    assert stuck.wait().outcome == ("failed" if overflows else "succeeded")
+    kept = stuck.text.partition("\n")[0]
+    assert kept and whole.startswith(kept) and (kept != whole) == overflows
+    assert Path("permit").read_text() == ("cancelled" if overflows else "id-allow_once")
+    assert ask("b", conversation_id="stuck").text == "2: b" and pid() == agent
+
+
+def test_a_new_conversation_does_not_wait_for_an_old_session_to_close(serve, ask, monkeypatch):
+    monkeypatch.setattr(_sessions, "MAX_OPEN", 1)
+    serve("close")
+    ask("!sys.modules['__main__'].close = lambda _: sys.modules['threading'].Event().wait()")
+    assert ask("a", conversation_id="new").text == "1: a"
+    until(lambda: len(heard("session/close")) == 2)  # the first was the start's sample
+
+
+def test_the_sessions_file_holds_up_only_those_who_change_it(tmp_path, monkeypatch):
+    pairs, writing, go = _pairs.Pairs(tmp_path), threading.Event(), threading.Event()
+    pairs.put("old", _pairs.Pair("1"))
+    monkeypatch.setattr(_pairs, "_write", lambda *_: (writing.set(), go.wait(PATIENCE), go.set()))
+    writer = threading.Thread(target=pairs.put, args=("new", _pairs.Pair("2")))
+    writer.start()
+    assert writing.wait(PATIENCE)
+    pairs.put("old", _pairs.Pair("1"))
+    assert pairs.get("old") == _pairs.Pair("1") and not go.is_set()
+    go.set()
+    writer.join()
 
 
 NOISE = r"""!
@@ -353,18 +425,20 @@ say("y" * 5_000_000)
 """
 
 
+@posix_only("ps")
 def test_noise_neither_hangs_nor_grows_the_runner(cloud, spawn, tmp_path):
     with open(tmp_path / "log", "wb") as log:
-        process = spawn("run", "--acp", shlex.join(AGENT), stderr=log)
+        process = spawn("run", "--acp", command_line(*AGENT), stderr=log)
     assert cloud.prompt(NOISE).wait(120).text == "-32601-32601" + "y" * 5_000_000
     kilobytes = subprocess.check_output(["ps", "-o", "rss=", "-p", str(process.pid)])
     assert int(kilobytes) < 180_000 and (tmp_path / "log").stat().st_size < 2_000_000
 
 
 @pytest.mark.parametrize("trait", ["stubborn", "silent"])
+@posix_only("SIGTERM")
 def test_a_stop_leaves_none_of_its_group_behind(cloud, spawn, tmp_path, monkeypatch, trait):
     monkeypatch.chdir(tmp_path)
-    command = shlex.join(["sh", "-c", 'sleep 60 & echo $! > job; exec "$@"', "-", *AGENT, trait])
+    command = command_line("sh", "-c", 'sleep 60 & echo $! > job; exec "$@"', "-", *AGENT, trait)
     process = spawn("run", "--acp", command)
     until(heard) if trait == "silent" else cloud.prompt("hi").wait()
     process.terminate()

@@ -19,25 +19,31 @@ SLOW = 120
 OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "PROJECT_CONFIG")
 
 
-@pytest.fixture
-def serve(cloud, stack, tmp_path):
-    needs(OPENCODE.exists(), "OpenCode; run make opencode")
+def opencode_settings(url):
     seeing = {"modalities": {"input": ["text", "image"], "output": ["text"]}}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": stack.enter_context(standin.serving()).url},
+        "options": {"baseURL": url},
         "models": {"one": seeing, "two": {}},
     }
     config = {"share": "disabled", "permission": {"*": "ask"}, "model": "standin/one"}
     config.update(enabled_providers=["standin"], provider={"standin": provider})
-    env = {
-        **cloud.environment,
+    return {
         **{f"OPENCODE_DISABLE_{name}": "1" for name in OFF},
-        "PATH": os.environ["PATH"],
-        "HOME": str(tmp_path / "home"),
         "npm_config_offline": "true",
         "OPENCODE_SERVER_PASSWORD": secrets.token_hex(16),
         "OPENCODE_CONFIG_CONTENT": json.dumps(config),
+    }
+
+
+@pytest.fixture
+def serve(cloud, stack, tmp_path):
+    needs(OPENCODE.exists(), "OpenCode; run make opencode")
+    env = {
+        **cloud.environment,
+        **opencode_settings(stack.enter_context(standin.serving()).url),
+        "PATH": os.environ["PATH"],
+        "HOME": str(tmp_path / "home"),
     }
     for name in ("home", "work"):
         (tmp_path / name).mkdir()

@@ -1,5 +1,6 @@
 """`--acp`: an agent that speaks version 1 of the Agent Client Protocol, as a BeeOS agent."""
 
 from ._bridge import serve
+from ._talk import Tools
 
-__all__ = ["serve"]
+__all__ = ["Tools", "serve"]

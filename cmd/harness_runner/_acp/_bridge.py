@@ -3,36 +3,61 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, Iterator
 
-from beeos import Call, Harness, OperationError, Prompt
+from beeos import BeeOSError, Call, Harness, OperationError, Prompt
 
+from .._temporary import temporary_folder
 from ._connection import AgentError, log
 from ._content import history_blocks, is_command, prompt_blocks
-from ._mirror import Mirror
 from ._pairs import Pairs
-from ._protocol import Json, at
+from ._places import Places
+from ._protocol import Models, at
 from ._sessions import MAX_OPEN, Session, Sessions
 from ._supervisor import Agent, Supervisor
+from ._talk import Hooks, Talk, Tools
 
-CANCEL_TIMEOUT = 5.0
+# The agent's own words may hold secrets, so the chat gets these, and the log gets the cause.
+_FAILURES = {
+    "login": "The agent needs a login. Its operator must log it in.",
+    "gone": "The agent crashed. It is being started again, so please try once more.",
+    "silent": "The agent stopped answering. It is being started again, so please try once more.",
+    "flood": "The agent wrote more than the chat could take, so its turn was ended.",
+}
+_OTHER_FAILURE = "The model failed. Please try again; the operator's log has the cause."
 
 
 @contextlib.contextmanager
 def serve(
-    harness: Harness, command: list[str], *, allow_tools: bool, allow_commands: bool
+    harness: Harness,
+    command: list[str],
+    *,
+    tools: Tools,
+    allow_commands: bool,
+    mode: str | None = None,
+    auth: str | None = None,
+    workspaces: str | None = None,
 ) -> Iterator[None]:
     """Start the agent and give the harness its handlers. On leaving, the agent is ended."""
-    pairs, supervisor = Pairs(harness.state_dir), Supervisor(command, allow_tools)
-    with tempfile.TemporaryDirectory(prefix="beeos-acp-") as folder, contextlib.closing(supervisor):
-        sessions = Sessions(pairs, Path(folder))
+    pairs, supervisor = (
+        Pairs(harness.state_dir),
+        Supervisor(command, harness.needs("acp_agent"), auth),
+    )
+    with temporary_folder("--acp") as folder, contextlib.ExitStack() as end:
+        sessions = Sessions(pairs, Places(workspaces, Path(folder)), mode)
+        end.callback(sessions.join)
+        end.callback(supervisor.close)
+        end.callback(sessions.end_talks)
         try:
             models = sessions.sample(supervisor.start())
         except AgentError as error:
-            raise AgentError(f"the agent does not start: {error}") from None
-        bridge = _Bridge(supervisor, sessions, models and models.current, allow_commands)
+            advice = ""
+            if error.code == "login" and supervisor.auth_methods:
+                advice = f". Or give --acp-auth one of: {', '.join(supervisor.auth_methods)}"
+            raise AgentError(f"the agent does not start: {error}{advice}") from None
+        bridge = _Bridge(harness, supervisor, sessions, models, tools, allow_commands)
         harness.on_prompt(bridge.answer)
         harness.on("session/clear", idempotent=True)(bridge.clear)
         offer = models.names.items() if models else ()
@@ -43,10 +68,17 @@ def serve(
 
 class _Bridge:
     def __init__(
-        self, supervisor: Supervisor, sessions: Sessions, model: str | None, allow_commands: bool
+        self,
+        harness: Harness,
+        supervisor: Supervisor,
+        sessions: Sessions,
+        models: Models | None,
+        tools: Tools,
+        allow_commands: bool,
     ) -> None:
-        self._supervisor, self._sessions = supervisor, sessions
-        self._default_model, self._allow_commands = model, allow_commands
+        self._harness, self._supervisor, self._sessions = harness, supervisor, sessions
+        self._offer = models  # as a new session has them
+        self._tools, self._allow_commands = tools, allow_commands
 
     def clear(self, call: Call) -> None:
         with self._sessions.holding(str(call.conversation_id)) as session:
@@ -56,59 +88,93 @@ class _Bridge:
         prompt.on_cancel(self._supervisor.wake)
         try:
             with self._sessions.holding(prompt.conversation_id) as session:
-                reason = self._converse(prompt, session)
+                self._sessions.notice_clear(session, prompt)
+                try:
+                    reason = self._converse(prompt, session)
+                except AgentError as error:
+                    self._recover(session, error)
+                    raise
         except AgentError as error:
-            if not prompt.cancelled.is_set():
-                log.error("%s", error, extra={"operation_id": prompt.operation_id})
-            # Its own words may hold secrets, so they stay in the log.
-            raise OperationError("RUNTIME_EXECUTION_FAILED", "the agent failed") from None
+            if prompt.cancelled.is_set():
+                return
+            log.error("%s", error, extra={"operation_id": prompt.operation_id})
+            sentence = _FAILURES.get(str(error.code), _OTHER_FAILURE)
+            with contextlib.suppress(BeeOSError):  # the reply may be full
+                prompt.reply.write(f"\n\n{sentence}" if prompt.reply.text else sentence)
+            raise OperationError("RUNTIME_EXECUTION_FAILED", sentence) from None
         if reason in ("max_tokens", "max_turn_requests"):
             prompt.reply.complete("max_tokens")
         elif reason == "refusal":
             prompt.reply.refuse()
-        elif reason == "cancelled":
-            prompt.reply.cancel()
+
+    def _recover(self, session: Session, error: AgentError) -> None:
+        """Other failures replace the whole agent, or leave the session sound."""
+        if error.code == "login":  # which a new session would need too
+            self._sessions.close(session)
+        elif error.code is None and session.agent:
+            self._sessions.recover(session)
 
     def _converse(self, prompt: Prompt, session: Session) -> Any:
         with self._supervisor.using(prompt.cancelled) as agent:
             self._sessions.open(session, agent)
             if agent.unclosed > MAX_OPEN:
                 self._supervisor.retire(agent, "it holds too many sessions that it cannot close")
-            self._choose_model(agent, session, prompt.model)
-            as_command = self._allow_commands and is_command(prompt.text)
-            # A command must come first, so the history waits for the next turn.
-            blocks = [] if session.knows_history or as_command else history_blocks(prompt)
-            blocks += prompt_blocks(prompt, agent, session.folder, as_command=as_command)
-            if prompt.cancelled.is_set():
-                return None
-            result = self._take_turn(agent, session, prompt, blocks)
-            if session.knows_history or not as_command:
-                self._sessions.remember(session)
+            talk = session.talk = session.talk or self._new_talk(agent, session)
+            try:
+                with talk.attended():
+                    go_on = talk.take_answer(prompt, may_be_cleared=session.may_be_cleared)
+                    result = go_on() if go_on else self._take_turn(agent, session, talk, prompt)
+            except BeeOSError as error:
+                if not isinstance(error, AgentError):  # the reply ended, and the session is sound
+                    self._remember(session)
+                raise
+            self._remember(session)
+            session.note_models(result)
             return at(result, "stopReason")
 
-    def _choose_model(self, agent: Agent, session: Session, chosen: str | None) -> None:
-        models, wanted = session.models, chosen or self._default_model
-        if chosen and models and chosen not in models.names:
-            raise OperationError("INVALID_INVOCATION", "that model is not on offer")
-        if models and wanted in models.names and wanted != models.current:
-            choice = {"sessionId": session.id, "configId": models.option_id, "value": wanted}
-            agent.call("session/set_config_option", choice)
-            session.models = models._replace(current=wanted)
+    def _remember(self, session: Session) -> None:
+        if session.agent and session.knows_history:
+            self._sessions.remember(session)
 
-    def _take_turn(self, agent: Agent, session: Session, prompt: Prompt, blocks: list[Json]) -> Any:
-        named, mirror = {"sessionId": session.id}, Mirror(prompt.reply)
-        turn = agent.connection.ask("session/prompt", {**named, "prompt": blocks}, prompt.cancelled)
-        prompt.on_cancel(turn.drop)
-        try:
-            while updates := turn.take():
-                for update in updates:
-                    mirror.show(update)
-        finally:
-            turn.drop()
-            if not turn.wait(0):
-                agent.connection.notify("session/cancel", named)
-            if not turn.wait(CANCEL_TIMEOUT):
-                self._supervisor.retire(agent, "it went on after a cancel")
-                if agent.users > 1:  # so it lives on, and may still write to this session
-                    self._sessions.forget(session)
-        return turn.result(0)
+    def _take_turn(self, agent: Agent, session: Session, talk: Talk, prompt: Prompt) -> Any:
+        if session.talk is not talk:  # its last turn would not end
+            raise AgentError("the agent went on after a cancel", code="silent")
+        self._choose_model(agent, session, prompt.model)
+        as_command = self._allow_commands and is_command(prompt.text)
+        # A command must come first, so the history waits for the next turn.
+        blocks = [] if session.knows_history or as_command else history_blocks(prompt)
+        blocks += prompt_blocks(prompt, agent, session.place, as_typed=self._allow_commands)
+        if prompt.cancelled.is_set():
+            return None
+        # Even a turn that is stopped has told it. One that fails may not have, but its session is
+        # then replaced, since only a turn that ends without an error has a new one remembered.
+        session.knows_history |= not as_command
+        return talk.take_turn(prompt, blocks)
+
+    def _new_talk(self, agent: Agent, session: Session) -> Talk:
+        def on_unstoppable() -> None:
+            self._supervisor.retire(agent, "it went on after a cancel")
+            session.end_talk()
+            if agent.users > 1:  # so it lives on, and may still write to this session
+                self._sessions.forget(session)
+
+        open_message = partial(self._harness.chat.stream, session.conversation_id)
+        hooks = Hooks(open_message, session.note_update, on_unstoppable)
+        return Talk(agent.connection, session.id, self._tools, hooks)
+
+    def _choose_model(self, agent: Agent, session: Session, chosen: str | None) -> None:
+        # A restored session need not tell its models, and may have any of them.
+        models = session.models or (self._offer and self._offer._replace(current=""))
+        if not models:
+            return
+        if chosen and chosen not in models.names:
+            raise OperationError("INVALID_INVOCATION", "that model is not on offer")
+        wanted = chosen or (self._offer.current if self._offer else "")
+        if models.option_id is None:  # the older way has no update that tells of a change
+            must_set = chosen or wanted not in ("", models.current)
+        else:
+            must_set = wanted in models.names and wanted != models.current
+        if must_set:
+            result = agent.call(*models.request_for(session.id, wanted))
+            session.models = models._replace(current=wanted)
+            session.note_models(result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+import shutil
 from pathlib import Path
 
 from beeos import Prompt
@@ -11,16 +12,23 @@ from beeos.chat import Attachment, Turn
 from beeos.errors import ApiError
 
 from ._connection import log
+from ._places import Place
 from ._protocol import Json
 from ._supervisor import Agent
 
 _TURNS, _MAX_HISTORY, _MAX_TURN = 50, 60_000, 12_000  # the last two in characters
-_MAX_INLINE = 8 << 20  # bytes of images and sound in one prompt. The rest goes as links.
+_MAX_INLINE = 8 << 20  # bytes of files in one prompt. The rest goes as links.
+_MAX_EMBEDDED = 256 << 10  # bytes of one text file, which must fit in the model's context
 
 
 def is_command(text: str) -> bool:
-    """Agents trim a prompt before they look for the slash, each by its own idea of space."""
-    return bool(re.match(r"[\s\ufeff\x00-\x1f]*/", text))
+    """Whether it is one of the commands that `--allow-slash-commands` is known to let through."""
+    return bool(re.match(r"[\s\ufeff\x00-\x1f]*[/$]", text))
+
+
+def _as_plain_text(text: str) -> str:
+    """Each agent has its own signs for commands, and its own idea of the space before them."""
+    return text if text.lstrip()[:1].isalnum() or not text.strip() else f"User: {text}"
 
 
 def history_blocks(prompt: Prompt) -> list[Json]:
@@ -39,19 +47,40 @@ def history_blocks(prompt: Prompt) -> list[Json]:
     return [{"type": "text", "text": lead}] if told else []
 
 
-def prompt_blocks(prompt: Prompt, agent: Agent, folder: Path, *, as_command: bool) -> list[Json]:
-    text = f"User: {prompt.text}" if is_command(prompt.text) and not as_command else prompt.text
-    blocks: list[Json] = [{"type": "text", "text": text}] if text or not prompt.attachments else []
+def prompt_blocks(prompt: Prompt, agent: Agent, place: Place, *, as_typed: bool) -> list[Json]:
+    text = prompt.text if as_typed else _as_plain_text(prompt.text)
+    if prompt.attachments and not text.strip():
+        text = "The user sent these files."  # or a file's own first line could be a command
+    blocks: list[Json] = [{"type": "text", "text": text}]
     room = _MAX_INLINE
     for attachment in prompt.attachments:
-        path, kind = attachment.save(folder), attachment.mime_type.partition("/")[0].lower()
+        path = attachment.save(place.spare)
         size = path.stat().st_size
-        if kind in ("image", "audio") and agent.can("promptCapabilities", kind) and size <= room:
-            data, room = base64.b64encode(path.read_bytes()).decode(), room - size
-            blocks.append({"type": kind, "mimeType": attachment.mime_type, "data": data})
-        else:
-            blocks.append(_link(attachment, path))
+        block = _inline(attachment, path, agent) if size <= room else None
+        if block:
+            room -= size
+        blocks.append(block or _link(attachment, _copied(path, place.folder_for_files())))
     return blocks
+
+
+def _inline(attachment: Attachment, path: Path, agent: Agent) -> Json | None:
+    kind, data = attachment.mime_type.partition("/")[0].lower(), path.read_bytes()
+    if kind in ("image", "audio"):
+        media = {"mimeType": attachment.mime_type, "data": base64.b64encode(data).decode()}
+        return {"type": kind, **media} if agent.can("promptCapabilities", kind) else None
+    if not agent.can("promptCapabilities", "embeddedContext") or len(data) > _MAX_EMBEDDED:
+        return None
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return None
+    resource = {"uri": path.as_uri(), "mimeType": attachment.mime_type, "text": text}
+    return None if "\0" in text else {"type": "resource", "resource": resource}
+
+
+def _copied(path: Path, folder: Path) -> Path:
+    """Its name is free there, since all files get theirs in the spare folder."""
+    return path if path.parent == folder else Path(shutil.copyfile(path, folder / path.name))
 
 
 def _retold(turn: Turn) -> str:

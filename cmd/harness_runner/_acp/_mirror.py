@@ -1,70 +1,115 @@
-"""Showing a turn's updates in the reply."""
+"""Showing the agent's updates in a reply. One thread at a time uses a mirror."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
 import mimetypes
-from dataclasses import dataclass
 from typing import Any
 
 from beeos.chat import Reply, Tool
 
-from ._protocol import at, block_text, list_at, text_at, tool_text
+from ._protocol import at, block_text, list_at, text_at
+from ._tools import ToolCall
+
+SHOWN = ("agent_message_chunk", "agent_thought_chunk", "tool_call", "tool_call_update", "plan")
 
 _MAX_TOOLS = 1_000
-_MAX_RESULT = 70_000  # characters, which is more than a reply shows of one result
-
-
-@dataclass
-class _Use:
-    tool: Tool
-    status: str = "pending"
-    result: str = ""
+_BOXES = {"completed": "[x]", "in_progress": "[~]"}
 
 
 class Mirror:
-    def __init__(self, reply: Reply) -> None:
-        self._reply = reply
-        self._uses: dict[str, _Use] = {}
-        self._after_tool = False
+    """`calls` is what the turn knows of its tools, which may span several replies."""
+
+    def __init__(self, reply: Reply, calls: dict[str, ToolCall]) -> None:
+        self._reply, self._calls = reply, calls
+        self._tools: dict[str, Tool] = {}  # those that this reply shows
+        self._plan: Tool | None = None
+        self._message_id = ""
+        self._is_after_tool = False
+        self._last_text = ""
 
     def show(self, update: Any) -> None:
         kind, content = at(update, "sessionUpdate"), at(update, "content")
         if kind == "agent_message_chunk":
-            self._say(content)
+            self._say(content, text_at(update, "messageId"))
         elif kind == "agent_thought_chunk":
             self._reply.think(block_text(content))
         elif kind in ("tool_call", "tool_call_update"):
-            self._use(update)
+            self.use(update)
+        elif kind == "plan":
+            self._plan = self._plan or self._reply.tool("Plan")
+            self._plan.result("\n".join(map(_checklist_line, list_at(update, "entries"))))
 
-    def _say(self, block: Any) -> None:
+    def use(self, update: Any) -> ToolCall:
+        """Take an update of a tool call, and give all that is known of that call."""
+        name = _name(update)
+        call = self._calls.get(name) or ToolCall()
+        call.update(update)
+        if name in self._calls or len(self._calls) < _MAX_TOOLS:
+            self._calls[name] = call
+            self._show_call(name)
+            for item in list_at(update, "content"):
+                self._attach(at(item, "content"), call.images)
+        return call
+
+    def propose(self, update: Any) -> ToolCall:
+        """As `use`, for the tool call of a permission request."""
+        if earlier := self._calls.get(_name(update)):
+            earlier.reopen()
+        return self.use(update)
+
+    def refuse(self, update: Any, verdict: str) -> None:
+        name = _name(update)
+        if name in self._calls:
+            self._calls[name].verdict = verdict
+            self._show_call(name)
+
+    def leave_unfinished(self, note: str, *, is_error: bool) -> None:
+        """A tool with no result would look as if it had worked."""
+        for name, tool in self._tools.items():
+            if not self._calls[name].is_over:
+                tool.result(note, is_error=is_error)
+
+    def _say(self, block: Any, message_id: str) -> None:
+        text = block_text(block)
+        if self._attach(block, set()) or not text:
+            return
+        is_new = message_id and self._message_id and message_id != self._message_id
+        ends_a_sentence = self._is_after_tool and self._last_text.endswith((".", ":"))
+        if self._last_text and (is_new or (ends_a_sentence and text[0].strip())):
+            self._reply.write("\n\n")
+        self._reply.write(text)
+        self._message_id = message_id or self._message_id
+        self._last_text, self._is_after_tool = text, False
+
+    def _show_call(self, name: str) -> None:
+        call = self._calls[name]
+        tool = self._tools.get(name)
+        if tool is None:
+            tool = self._tools[name] = self._reply.tool(call.title or "tool", call.arguments)
+            self._is_after_tool = True
+        else:
+            tool.set_name(call.title or "tool")
+            tool.set_arguments(call.arguments)
+        if call.is_over:
+            tool.result(call.result, is_error=bool(call.verdict) or call.status == "failed")
+
+    def _attach(self, block: Any, attached: set[int]) -> bool:
+        """Attach a block that holds a file's bytes, once. False for any other block."""
         data = text_at(block, "data") or text_at(block, "resource", "blob")
-        if data:
+        if data and hash(data) not in attached:
+            attached.add(hash(data))
             kind = text_at(block, "mimeType") or text_at(block, "resource", "mimeType")
             name = f"{kind.partition('/')[0] or 'file'}{mimetypes.guess_extension(kind) or ''}"
             with contextlib.suppress(ValueError):  # not base64
                 self._reply.attach(base64.b64decode(data), name=name, mime_type=kind or None)
-        elif text := block_text(block):
-            if self._after_tool and text[0].strip() and self._reply.text.endswith((".", ":")):
-                self._reply.write("\n\n")  # or two sentences would run together
-            self._after_tool = False
-            self._reply.write(text)
+        return bool(data)
 
-    def _use(self, update: Any) -> None:
-        """Each update holds only what has changed."""
-        name, arguments = text_at(update, "toolCallId")[:200], at(update, "rawInput")
-        use = self._uses.get(name)
-        if use is None:
-            if len(self._uses) >= _MAX_TOOLS:
-                return
-            title = text_at(update, "title") or text_at(update, "kind") or "tool"
-            use = self._uses[name] = _Use(self._reply.tool(title, arguments))
-            self._after_tool = True
-        elif arguments is not None:
-            use.tool.set_arguments(arguments)
-        use.status = text_at(update, "status")[:20] or use.status
-        use.result = tool_text(list_at(update, "content"))[:_MAX_RESULT] or use.result
-        if use.status in ("completed", "failed"):
-            result = use.result or at(update, "rawOutput") or ""
-            use.tool.result(result, is_error=use.status == "failed")
+
+def _name(update: Any) -> str:
+    return text_at(update, "toolCallId")[:200]
+
+
+def _checklist_line(entry: Any) -> str:
+    return f"- {_BOXES.get(text_at(entry, 'status'), '[ ]')} {text_at(entry, 'content')}"

@@ -17,6 +17,7 @@ HELLO = {
     },
 }
 LOGIN_NEEDED, NO_SUCH_METHOD = -32000, -32601
+PERMISSION = "session/request_permission"
 MAX_LINE = 16 << 20
 
 _HEAD = re.compile(
@@ -47,12 +48,12 @@ def line_of(message: Json) -> bytes:
 
 
 class Lines:
-    """Bytes in; each message out with its size. Lines that are no message are skipped."""
+    """Bytes in; each message out with its line. Lines that are no message are skipped."""
 
     def __init__(self, limit: int = MAX_LINE) -> None:
         self._limit, self._line, self._skipping = limit, bytearray(), False
 
-    def feed(self, data: bytes) -> Iterator[tuple[Json, int]]:
+    def feed(self, data: bytes) -> Iterator[tuple[Json, bytearray]]:
         pieces = data.split(b"\n")
         for number, piece in enumerate(pieces, 1):
             is_whole = number < len(pieces)
@@ -61,13 +62,13 @@ class Lines:
                 self._skipping = len(self._line) > self._limit
                 if self._skipping or is_whole:
                     line, self._line = self._line, bytearray()
-                    message = _stand_in(line) if self._skipping else _message(line)
+                    message = _stand_in(line) if self._skipping else message_in(line)
                     if message:
-                        yield message, len(line)
+                        yield message, line
             self._skipping &= not is_whole
 
 
-def _message(line: bytearray) -> Json | None:
+def message_in(line: bytearray) -> Json | None:
     try:
         message = json.loads(line.decode("utf-8-sig", "replace"))
     except (ValueError, RecursionError):
@@ -99,20 +100,36 @@ def permission(params: Any, kind: str | None) -> Json:
 class Models(NamedTuple):
     """A session's choice of model."""
 
-    option_id: str
+    option_id: str | None  # None if the agent lists them in `models`, the protocol's older way
     current: str
     names: dict[str, str]  # by id
+
+    def request_for(self, session_id: str, model: str) -> tuple[str, Json]:
+        """The method and parameters that choose a model."""
+        if self.option_id is None:
+            return "session/set_model", {"sessionId": session_id, "modelId": model}
+        choice = {"sessionId": session_id, "configId": self.option_id, "value": model}
+        return "session/set_config_option", choice
 
 
 def models_in(result: Any) -> Models | None:
     for option in list_at(result, "configOptions"):
         if at(option, "category") == "model":
-            listed = list_at(option, "options")
-            choices = [one for each in listed for one in list_at(each, "options") or [each]]
-            named = ((text_at(each, "value"), text_at(each, "name")) for each in choices)
-            names = {value: name or value for value, name in named if value}
+            names = _names(choices_of(option), "value")
             return Models(text_at(option, "id"), text_at(option, "currentValue"), names)
-    return None
+    names = _names(list_at(result, "models", "availableModels"), "modelId")
+    return Models(None, text_at(result, "models", "currentModelId"), names) if names else None
+
+
+def choices_of(option: Any) -> list[Any]:
+    """A config option lists its choices, or groups of them."""
+    listed = list_at(option, "options")
+    return [one for each in listed for one in list_at(each, "options") or [each]]
+
+
+def _names(choices: list[Any], key: str) -> dict[str, str]:
+    named = ((text_at(each, key), text_at(each, "name")) for each in choices)
+    return {value: name or value for value, name in named if value}
 
 
 def block_text(block: Any) -> str:
@@ -120,14 +137,3 @@ def block_text(block: Any) -> str:
     if at(block, "type") == "resource_link":
         return f"[{text_at(block, 'name')}]({text_at(block, 'uri')})"
     return text_at(block, "text") or text_at(block, "resource", "text")
-
-
-def tool_text(content: list[Any]) -> str:
-    def shown(item: Any) -> str:
-        if at(item, "type") != "diff":
-            return block_text(at(item, "content"))
-        sides = ("-", text_at(item, "oldText")), ("+", text_at(item, "newText"))
-        lines = (sign + line for sign, text in sides for line in text.splitlines())
-        return "\n".join([text_at(item, "path"), *lines])
-
-    return "\n".join(filter(None, map(shown, content)))

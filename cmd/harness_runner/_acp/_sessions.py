@@ -1,46 +1,76 @@
-"""One session for each conversation: opening, restoring and closing them."""
+"""One session for each conversation: opening, restoring and closing them.
+
+A worker holds its conversation's session for a turn. One thread watches for idle sessions.
+One that is idle or has to make room is held by a thread of its own until the agent has closed it,
+so that only its own conversation waits for that.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
 import threading
-import uuid
+import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Iterator
 
-from ._connection import AgentError, log
-from ._pairs import Pairs
+from beeos import Prompt
+from beeos.errors import ApiError
+
+from ._connection import AgentError, Request, log
+from ._modes import set_mode
+from ._pairs import Pair, Pairs
+from ._places import Place, Places
 from ._protocol import Models, models_in, text_at
-from ._supervisor import Agent
+from ._supervisor import CALL_TIMEOUT, Agent
+from ._talk import Talk
 
 MAX_OPEN = 64
+IDLE_TIMEOUT = 900.0
 
 
 @dataclass
 class Session:
     conversation_id: str
-    folder: Path  # for its attachments, which the agent may read again in a later turn
+    place: Place  # its attachments stay there, since the agent may read them in a later turn
     is_held: bool = False
     agent: Agent | None = None  # the process in which it is open
     id: str = ""
     models: Models | None = None
     knows_history: bool = False
+    generation: str | None = None  # of its conversation's history, if Cloud has told it
+    may_be_cleared: bool = False  # Cloud refused the last check
+    active_at: float = 0.0
+    talk: Talk | None = None  # from its first turn until it is closed
+
+    def note_update(self, update: Any) -> None:
+        self.active_at = time.monotonic()
+        self.note_models(update)
+
+    def note_models(self, said: Any) -> None:
+        """Any answer or update may tell that the agent has changed the model."""
+        self.models = models_in(said) or self.models
+
+    def end_talk(self) -> None:
+        talk, self.talk = self.talk, None
+        if talk:
+            talk.close()
 
 
 class Sessions:
-    def __init__(self, pairs: Pairs, folder: Path) -> None:
-        self._pairs, self._folder = pairs, folder
-        self._place = {"cwd": os.getcwd(), "mcpServers": []}
-        self._changed = threading.Condition()  # guards the dict, and each session's `is_held`
+    def __init__(self, pairs: Pairs, places: Places, mode: str | None) -> None:
+        self._pairs, self._places, self._mode = pairs, places, mode
+        self._newest: Any = None  # answer to session/new, as a restored session may list no modes
+        self._changed = threading.Condition()  # guards the two below, and each `is_held`
         self._sessions: dict[str, Session] = {}  # the least recently used first
+        self._closing: set[str] = set()  # conversations whose sessions are being evicted
+        self._ended = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="beeos-acp-idle", daemon=True)
+        self._watcher.start()
 
     @contextlib.contextmanager
     def holding(self, conversation_id: str) -> Iterator[Session]:
         """A cancelled turn may still be ending when its conversation's next one comes."""
-        fresh = Session(conversation_id, self._folder / uuid.uuid4().hex)
+        fresh = Session(conversation_id, self._places.of(conversation_id))
         with self._changed:
             self._changed.wait_for(lambda: not self._sessions.get(conversation_id, fresh).is_held)
             session = self._sessions[conversation_id] = self._sessions.pop(conversation_id, fresh)
@@ -52,25 +82,73 @@ class Sessions:
 
     def sample(self, agent: Agent) -> Models | None:
         """Open and close a session, which shows the models, and whether it wants a login."""
-        session = Session("", self._folder / "sample")
+        session = Session("", self._places.of(""))
         self._create(session, agent)
-        self._close(session)
+        self.close(session)
         return session.models
 
     def open(self, session: Session, agent: Agent) -> None:
         if session.agent is not agent:
+            session.end_talk()
             self._make_room()
             if not self._restore(session, agent):
                 self._create(session, agent)
 
-    def remember(self, session: Session) -> None:
+    def notice_clear(self, session: Session, prompt: Prompt) -> None:
+        """Forget the session if its conversation was cleared, which Cloud need not deliver."""
+        session.may_be_cleared = True
+        saved = self._pairs.get(session.conversation_id)
+        known = saved.generation if saved else session.generation
+        session.generation = known
+        try:
+            page = prompt.chat.history(session.conversation_id, limit=1)
+            current = page.get("history_generation")
+            if known is None:  # as in version 1 of the file
+                is_cleared = bool(saved and current not in (None, "0") and not prompt.history(1))
+            else:
+                is_cleared = current not in (None, known)
+        except ApiError as error:
+            log.warning("Cloud does not tell whether the conversation was cleared: %s", error)
+            return
+        if is_cleared:
+            self.forget(session)
+        session.generation, session.may_be_cleared = current or known, False
+
+    def remember(self, session: Session, *, has_failed: bool = False) -> None:
         """From now on the session holds the conversation, and is worth restoring."""
         session.knows_history = True
-        self._pairs.put(session.conversation_id, session.id)
+        self._pairs.put(session.conversation_id, Pair(session.id, session.generation, has_failed))
+
+    def recover(self, session: Session) -> None:
+        """After an error, the next turn opens the session again. After two in a row, a new one."""
+        saved = self._pairs.get(session.conversation_id)
+        if saved and not saved.has_failed:
+            self.remember(session, has_failed=True)
+            self.close(session)
+        else:
+            self.forget(session)
 
     def forget(self, session: Session) -> None:
         self._pairs.put(session.conversation_id, None)
-        self._close(session)
+        self.close(session)
+
+    def close(self, session: Session) -> None:
+        self._finish_closing(session, self._ask_to_close(session))
+
+    def end_talks(self) -> None:
+        """Call this before the agent is ended, so that its open questions are refused."""
+        with self._changed:
+            sessions = list(self._sessions.values())
+        for session in sessions:
+            session.end_talk()
+            session.place.remove_files()
+
+    def join(self) -> None:
+        """Call this once the agent has ended, which ends every wait for it."""
+        self._ended.set()
+        self._watcher.join(5)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._closing, 5)
 
     def _restore(self, session: Session, agent: Agent) -> bool:
         saved = self._pairs.get(session.conversation_id)
@@ -79,46 +157,98 @@ class Sessions:
             return False
         try:
             method = "session/resume" if can_resume else "session/load"
-            result = agent.call(method, {"sessionId": saved, **self._place})
+            result = agent.call(method, {"sessionId": saved.session_id, **_where(session)})
         except AgentError as error:
             log.warning("a new session takes over from the conversation's history: %s", error)
             self._pairs.put(session.conversation_id, None)
             return False
-        _opened(session, agent, saved, result, knows_history=True)
+        self._set_mode(agent, saved.session_id)
+        _opened(session, agent, saved.session_id, result, knows_history=True)
         return True
 
     def _create(self, session: Session, agent: Agent) -> None:
-        result = agent.call("session/new", self._place)
+        result = agent.call("session/new", _where(session))
         if not text_at(result, "sessionId"):
             raise AgentError("session/new gave no sessionId")
+        self._newest = result
+        self._set_mode(agent, result["sessionId"])
         _opened(session, agent, result["sessionId"], result, knows_history=False)
 
-    def _make_room(self) -> None:
-        while True:
-            with self._changed:
-                oldest = next((each for each in self._sessions.values() if not each.is_held), None)
-                if len(self._sessions) <= MAX_OPEN or not oldest:
-                    return
-                oldest.is_held = True
-            self._close(oldest)
-            self._release(oldest)
+    def _set_mode(self, agent: Agent, session_id: str) -> None:
+        if self._mode is not None:
+            set_mode(agent, session_id, self._newest, self._mode)
 
-    def _close(self, session: Session) -> None:
-        agent, session.agent = session.agent, None
-        shutil.rmtree(session.folder, ignore_errors=True)
+    def _watch(self) -> None:
+        while not self._ended.wait(IDLE_TIMEOUT / 100):
+            long_ago = time.monotonic() - IDLE_TIMEOUT
+            with self._changed:
+                idle = self._claim([each for each in self._unheld() if each.active_at < long_ago])
+            for session in idle:
+                self._start_evicting(session)
+
+    def _make_room(self) -> None:
+        with self._changed:
+            excess = max(0, len(self._sessions) - len(self._closing) - MAX_OPEN)
+            oldest = self._claim(self._unheld()[:excess])
+        for session in oldest:
+            self._start_evicting(session)
+
+    def _unheld(self) -> list[Session]:
+        return [each for each in self._sessions.values() if not each.is_held]
+
+    def _claim(self, sessions: list[Session]) -> list[Session]:
+        for session in sessions:
+            session.is_held = True
+            self._closing.add(session.conversation_id)
+        return sessions
+
+    def _start_evicting(self, session: Session) -> None:
+        args = session, self._ask_to_close(session)
+        closer = threading.Thread(
+            target=self._evict, args=args, name="beeos-acp-closer", daemon=True
+        )
+        try:
+            closer.start()
+        except RuntimeError:  # the system has no thread to spare, so nobody awaits the answer
+            self._evict(session, None)
+
+    def _evict(self, session: Session, request: Request | None) -> None:
+        try:
+            self._finish_closing(session, request)
+        finally:
+            with self._changed:
+                self._closing.remove(session.conversation_id)
+                self._release(session)
+
+    def _ask_to_close(self, session: Session) -> Request | None:
+        session.end_talk()
+        agent = session.agent
         if agent and agent.takes_turns:
-            with contextlib.suppress(AgentError):
-                if agent.can("sessionCapabilities", "close"):
-                    agent.call("session/close", {"sessionId": session.id})
-                    return
+            if agent.can("sessionCapabilities", "close"):
+                return agent.connection.ask("session/close", {"sessionId": session.id})
             agent.unclosed += 1
+        return None
+
+    def _finish_closing(self, session: Session, request: Request | None) -> None:
+        agent, session.agent = session.agent, None
+        session.place.remove_files()
+        if agent and request:
+            try:
+                request.result(CALL_TIMEOUT)
+            except AgentError:
+                agent.unclosed += 1
 
     def _release(self, session: Session) -> None:
         with self._changed:
-            session.is_held = False
+            session.is_held, session.active_at = False, time.monotonic()
             if not session.agent:
                 del self._sessions[session.conversation_id]
             self._changed.notify_all()
+
+
+def _where(session: Session) -> dict[str, Any]:
+    session.place.cwd.mkdir(parents=True, exist_ok=True)
+    return {"cwd": str(session.place.cwd), "mcpServers": []}
 
 
 def _opened(session: Session, agent: Agent, name: str, result: Any, *, knows_history: bool) -> None:

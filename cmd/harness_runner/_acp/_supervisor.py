@@ -11,7 +11,7 @@ from beeos import backoff
 
 from . import _protocol
 from ._connection import AgentError, Connection, log
-from ._protocol import Json, at
+from ._protocol import Json, at, list_at, text_at
 
 START_TIMEOUT = 30.0
 CALL_TIMEOUT = 60.0
@@ -40,10 +40,14 @@ class Agent:
 
 
 class Supervisor:
-    """Its thread starts the agent again when it has died or was retired."""
+    """Its thread starts the agent again when it has died or was retired, until that works.
 
-    def __init__(self, command: list[str], allow_tools: bool) -> None:
-        self._command, self._allow_tools = command, allow_tools
+    `is_up` is set while there is an agent that takes turns.
+    """
+
+    def __init__(self, command: list[str], is_up: threading.Event, auth: str | None) -> None:
+        self._command, self._is_up, self._auth = command, is_up, auth
+        self.auth_methods: list[str] = []  # as the agent last listed them
         self._changed = threading.Condition()  # guards all below, and each agent's `users`
         self._agents: list[Agent] = []  # all that may be alive
         self._current: Agent | None = None
@@ -75,7 +79,7 @@ class Supervisor:
             self._changed.wait_for(lambda: self._ready() or cancelled.is_set(), 2 * START_TIMEOUT)
             agent = self._ready()
             if not agent:
-                raise AgentError("the agent is down")
+                raise AgentError("the agent is down", code="gone")
             agent.users += 1
         try:
             yield agent
@@ -104,21 +108,34 @@ class Supervisor:
         with self._changed:
             if self._closed:
                 raise AgentError("the runner is stopping")
-            agent = Agent(Connection(self._command, self._allow_tools, self.wake))
+            agent = Agent(Connection(self._command, self.wake))
             self._agents = [agent, *(a for a in self._agents if not a.connection.cause_of_end)]
         try:
             hello = agent.connection.ask("initialize", _protocol.HELLO).result(START_TIMEOUT)
             version = at(hello, "protocolVersion")
             if version != _protocol.VERSION:
                 raise AgentError(f"it speaks protocol version {version!r:.40}, and we speak 1")
-        except AgentError:
+            self._authenticate(agent, hello)
+        except BaseException:
             agent.connection.close()
             raise
         agent.capabilities = at(hello, "agentCapabilities")
         with self._changed:
             self._current = agent
+            self._is_up.set()
             self._changed.notify_all()
         return agent
+
+    def _authenticate(self, agent: Agent, hello: Any) -> None:
+        self.auth_methods = [text_at(each, "id") for each in list_at(hello, "authMethods")]
+        if self._auth is None:
+            return
+        if self._auth not in self.auth_methods:
+            names = ", ".join(self.auth_methods) or "none"
+            raise AgentError(
+                f"--acp-auth {self._auth!r} is not one of its methods, which are: {names}"
+            )
+        agent.call("authenticate", {"methodId": self._auth})
 
     def _run(self) -> None:
         delays = backoff.RECONNECT.delays()
@@ -127,6 +144,7 @@ class Supervisor:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or not self._ready())
                 ended, self._current = self._current, None
+                self._is_up.clear()
                 if time.monotonic() - began > _HEALTHY_AFTER:
                     delays = backoff.RECONNECT.delays()
                 if ended and not (ended.is_retired or self._closed):
@@ -136,5 +154,6 @@ class Supervisor:
                     return
             try:
                 self._launch()
-            except AgentError as error:
-                log.error("the agent does not start: %s", error)
+            except Exception as error:  # such as a thread that the system refuses
+                trace = not isinstance(error, AgentError)
+                log.error("the agent does not start: %s", error, exc_info=trace)

@@ -1,0 +1,103 @@
+"""Asking the chat's user whether a tool may run, and reading the next message as the answer."""
+
+from __future__ import annotations
+
+import calendar
+import enum
+import re
+import unicodedata
+
+from beeos import BeeOSError, Prompt
+
+from ._connection import log
+
+_MAX_SHOWN = 60_000  # characters
+_FENCE = re.compile(r"( {0,3})(`{3,}(?=[^`]*$)|~{3,})")
+_HTML_SPANS = (("<!--", "-->"), ("<![cdata[", "]]>"), ("<?", "?>"))
+_HIDING_ELEMENTS = ("script", "style", "textarea", "template", "pre", "details", "div", "span")
+_TIME = re.compile(r"(\d+)-(\d+)-(\d+)[T ](\d+):(\d+):(\d+)(\.\d+)?(?:Z|([+-]\d\d):(\d\d))", re.I)
+
+
+class Answer(enum.Enum):
+    YES = enum.auto()
+    NO = enum.auto()
+    NONE = enum.auto()  # the message is about something else, or was sent before the question
+
+
+def ask(prompt: Prompt, proposal: str) -> float | None:
+    """End the reply with the question. Gives when it was shown, on Cloud's clock, if Cloud says."""
+    prompt.reply.write(_question(prompt.reply.text, proposal))
+    prompt.reply.complete()
+    return _time_of(prompt, prompt.reply.id, "updated_at")
+
+
+def read_answer(prompt: Prompt, shown_at: float | None) -> Answer:
+    word = re.fullmatch(r"\s*(yes|y|no|n)[\s.,;:!…。！]*", prompt.text, re.I)
+    if not word or prompt.attachments:
+        return Answer.NONE
+    sent_at = _time_of(prompt, prompt.params["taskRequestMessageId"], "created_at")
+    if shown_at is None or sent_at is None:
+        log.warning("Cloud does not tell whether the answer came after the question")
+        return Answer.NONE
+    if sent_at <= shown_at:
+        return Answer.NONE
+    return Answer.YES if word[1].lower().startswith("y") else Answer.NO
+
+
+def _question(said: str, proposal: str) -> str:
+    """The agent's words stand in a code block that they cannot close, with nothing hidden."""
+    shown = "".join(map(_visible, proposal[:_MAX_SHOWN]))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
+    quoted = "\n".join(f"| {line}" for line in shown.split("\n"))
+    cut = len(proposal) - _MAX_SHOWN
+    warning = f"It is too long: at least {cut} more characters are not shown.\n\n" * (cut > 0)
+    lead = f"{_closing(said)}\n\n" if said else ""
+    return (
+        f"{lead}The agent asks to do this:\n\n{fence}\n{quoted}\n{fence}\n\n"
+        f"{warning}Allow it once? Answer yes or no."
+    )
+
+
+def _closing(text: str) -> str:
+    """What ends the code block and the HTML that the agent's own text has left open."""
+    prose, indent, opened = [], "", ""
+    for line in re.split(r"\r\n?|\n", text):
+        fence = _FENCE.match(line)
+        if opened:
+            if fence and fence[2].startswith(opened) and not line[fence.end() :].strip():
+                opened = ""
+        elif fence:
+            indent, opened = fence.groups()
+        else:
+            prose.append(line)
+    ends = [indent + opened] if opened else []
+    return "".join(f"\n{end}" for end in ends + _html_ends("\n".join(prose).lower()))
+
+
+def _html_ends(prose: str) -> list[str]:
+    """In an open comment or element, the question would be hidden."""
+    ends = [end for start, end in _HTML_SPANS if prose.rfind(start) > prose.rfind(end)]
+    for name in _HIDING_ELEMENTS:
+        unclosed = len(re.findall(rf"<{name}\b", prose)) - prose.count(f"</{name}>")
+        if unclosed > 0:
+            ends.append(f"</{name}>" * unclosed)
+    return ends
+
+
+def _visible(character: str) -> str:
+    is_hidden = unicodedata.category(character) in ("Cc", "Cf", "Zl", "Zp")
+    return ascii(character)[1:-1] if is_hidden and character not in "\n\t" else character
+
+
+def _time_of(prompt: Prompt, message_id: str, field: str) -> float | None:
+    try:
+        row = dict(prompt.chat.get(prompt.conversation_id, message_id))
+    except BeeOSError as error:
+        log.warning("message %r cannot be read: %s", message_id, error)
+        return None
+    found = _TIME.fullmatch(str(row.get(field)))
+    if not found:
+        return None
+    *fields, fraction, hours, minutes = found.groups()
+    offset = int(hours) * 3600 + int(hours[0] + minutes) * 60 if hours else 0
+    return calendar.timegm(tuple(map(int, fields))) + float(fraction or 0) - offset

@@ -1,0 +1,350 @@
+"""The talk with one open session: its turns, their questions, and what it says between them.
+
+A turn usually ends in the reply that it began in. With `Tools.ASK`, a permission request ends the
+reply with a question instead. The turn then stays open with no thread, and the conversation's next
+prompt either answers the question and takes the turn on, or ends it.
+
+One thread at a time attends to a talk, under `_attending`: a prompt's worker, the timer of a
+question that lapses, or a thread that posts what the agent says between turns. `_lock` guards the
+open question and that last thread, and nothing waits while it is held.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterator, NamedTuple
+
+from beeos import BeeOSError, Prompt
+from beeos.chat import Reply
+
+from . import _question
+from ._connection import AgentError, Connection, Request, log
+from ._inbox import Inbox
+from ._mirror import SHOWN, Mirror
+from ._protocol import PERMISSION, Json, at, permission
+from ._question import Answer
+from ._tools import ToolCall
+
+CANCEL_TIMEOUT = 5.0
+ANSWER_TIMEOUT = 600.0
+_AT_ONCE, _LONGEST_AFTERWORD = 0.1, 1.0  # seconds after a turn's answer that still belong to it
+_END_OF_MESSAGE = 1.0  # seconds of silence that end a message between turns
+
+_BY_USER = "You refused this tool."
+_BY_OPERATOR = "The runner refused this tool, as its operator has set it to."
+_BETWEEN_TURNS = "The runner refused this tool, as the chat cannot be asked outside a turn."
+_NOT_ONCE = "The runner refused this tool, as the agent offers no way to allow it only once."
+_TOO_LATE = "The runner refused this tool, as the agent's turn ended before your answer."
+_CHANGED = "The runner refused this tool, as the agent changed it after the question."
+_UNCHECKED = "The runner refused this tool, as it could not check whether the chat was cleared."
+
+
+class Tools(enum.Enum):
+    REFUSE = enum.auto()
+    ASK = enum.auto()
+    ALLOW = enum.auto()
+
+
+class Hooks(NamedTuple):
+    open_message: Callable[[], Reply]  # a new one in the conversation
+    on_update: Callable[[Any], object]  # sees each of the session's updates
+    on_unstoppable: Callable[[], object]  # the agent went on after a cancel
+
+
+@dataclass
+class _Turn:
+    request: Request
+    calls: dict[str, ToolCall] = field(default_factory=dict)
+
+
+class _Question(NamedTuple):
+    turn: _Turn
+    request: Json
+    call: ToolCall  # as it was shown
+    shown_at: float | None
+    timer: threading.Timer
+
+
+class _Refusal(NamedTuple):
+    call: Any
+    verdict: str
+
+
+class Talk:
+    def __init__(self, connection: Connection, session_id: str, tools: Tools, hooks: Hooks) -> None:
+        self._connection, self._tools, self._hooks = connection, tools, hooks
+        self._session_id = session_id
+        self._attending = threading.Lock()
+        self._lock = threading.Lock()
+        self._question: _Question | None = None
+        self._poster: threading.Thread | None = None
+        self._is_wanted = self._is_closed = False  # by a prompt, and for good
+        self._inbox = Inbox(self._notice_line)
+        connection.listen(session_id, self._inbox)
+
+    def close(self) -> None:
+        """Refuse what is being asked, and stop listening. It does not wait."""
+        self._is_closed = True
+        self._connection.stop_listening(self._session_id, self._inbox)
+        if question := self._take_question():
+            self._respond(question.request, "reject_once")
+            self._connection.notify("session/cancel", {"sessionId": self._session_id})
+        self._inbox.wake()
+        self._decline_the_rest()
+
+    # A prompt's worker
+
+    @contextlib.contextmanager
+    def attended(self) -> Iterator[None]:
+        """Surrounds the calls below."""
+        self._is_wanted = True
+        self._inbox.wake()
+        try:
+            with self._attending:
+                if not self._question:
+                    self._post_message()  # or it would open this prompt's reply
+                yield
+        finally:
+            self._is_wanted = False
+            self._notice_line()
+
+    def take_answer(self, prompt: Prompt, *, may_be_cleared: bool) -> Callable[[], Any] | None:
+        """If the prompt answers a question, gives the call that takes its turn on."""
+        question = self._take_question()
+        if question is None:
+            return None
+        answer = Answer.NONE
+        verdict: str | None = _BY_USER
+        try:
+            answer = _question.read_answer(prompt, question.shown_at)
+            if answer is Answer.YES and not prompt.cancelled.is_set():
+                verdict = _UNCHECKED if may_be_cleared else self._objection_to(question)
+        finally:
+            self._respond(question.request, "reject_once" if verdict else "allow_once")
+            if answer is Answer.NONE:
+                self._end(question.turn)
+        if answer is Answer.NONE:
+            return None
+        refusal = _Refusal(_call_in(question.request), verdict) if verdict else None
+        return lambda: self._follow(question.turn, prompt, refusal)
+
+    def take_turn(self, prompt: Prompt, blocks: list[Json]) -> Any:
+        """Gives the turn's result, or None if the reply ended first, as with a question."""
+        params = {"sessionId": self._session_id, "prompt": blocks}
+        request = self._connection.ask("session/prompt", params, on_answer=self._inbox.wake)
+        return self._follow(_Turn(request), prompt, None)
+
+    def _follow(self, turn: _Turn, prompt: Prompt, refusal: _Refusal | None) -> Any:
+        mirror = Mirror(prompt.reply, turn.calls)
+        prompt.on_cancel(self._inbox.wake)
+        is_over = False
+        try:
+            if refusal:
+                mirror.refuse(refusal.call, refusal.verdict)
+                if refusal.verdict != _BY_USER:
+                    prompt.reply.write(f"{refusal.verdict}\n\n")
+            for message in self._messages_of(turn, prompt.cancelled):
+                if _is_permission(message) and self._tools is Tools.ASK and self._is_open(turn):
+                    self._ask(turn, message, prompt, mirror)
+                    return None
+                self._handle(message, mirror)
+            if self._inbox.has_overflowed:
+                raise AgentError(
+                    "the agent wrote too far ahead of what Cloud has taken", code="flood"
+                )
+            if prompt.cancelled.is_set():
+                return None
+            is_over = True
+            mirror.leave_unfinished("The turn ended before this tool did.", is_error=True)
+            return turn.request.result(0)
+        finally:
+            if not (is_over or self._question):
+                self._end(turn)
+
+    def _messages_of(self, turn: _Turn, cancelled: threading.Event) -> Iterator[Json]:
+        def is_done() -> bool:
+            return cancelled.is_set() or not self._is_open(turn)
+
+        while not cancelled.is_set() and (message := self._inbox.take(None, is_done)) is not None:
+            yield message
+        # Some agents send their last words just after the turn's answer.
+        deadline = time.monotonic() + _LONGEST_AFTERWORD
+        while time.monotonic() < deadline and not cancelled.is_set():
+            message = self._inbox.take(_AT_ONCE, cancelled.is_set)
+            if message is None:
+                return
+            yield message
+
+    def _is_open(self, turn: _Turn) -> bool:
+        return not (turn.request.wait(0) or self._inbox.has_overflowed or self._is_closed)
+
+    def _end(self, turn: _Turn) -> None:
+        """Cancel a turn if it still runs, and drop what else it says."""
+        if not turn.request.wait(0):
+            self._connection.notify("session/cancel", {"sessionId": self._session_id})
+        deadline = time.monotonic() + CANCEL_TIMEOUT
+        while not turn.request.wait(0) and (left := deadline - time.monotonic()) > 0:
+            self._drop(self._inbox.take(left, lambda: turn.request.wait(0)))
+        self._decline_the_rest()
+        self._inbox.has_overflowed = False
+        if not turn.request.wait(0):
+            self._hooks.on_unstoppable()
+
+    # Questions
+
+    def _ask(self, turn: _Turn, request: Json, prompt: Prompt, mirror: Mirror) -> None:
+        try:
+            call = mirror.propose(_call_in(request))
+            # Some agents send a call's details just after the request, and those belong in it.
+            prompt.cancelled.wait(_AT_ONCE)
+            detailed = self._as_it_is_now(call, request)
+            call = detailed if detailed.only_adds_to(call) else call
+            mirror.leave_unfinished("Waiting for your answer.", is_error=False)
+            shown_at = _question.ask(prompt, call.proposal)
+        except BaseException:
+            self._respond(request, None)
+            raise
+        if prompt.cancelled.is_set():
+            self._respond(request, None)
+            return
+        timer = threading.Timer(ANSWER_TIMEOUT, lambda: self._lapse(request))
+        timer.name, timer.daemon = "beeos-acp-question", True
+        timer.start()
+        with self._lock:
+            self._question = _Question(turn, request, call, shown_at, timer)
+
+    def _objection_to(self, question: _Question) -> str | None:
+        """Why a yes cannot allow what was asked, if it cannot."""
+        call = self._as_it_is_now(question.call, question.request)
+        if not self._is_open(question.turn):
+            return _TOO_LATE
+        if call.proposal != question.call.proposal:
+            return _CHANGED
+        return None if _can_allow_once(question.request) else _NOT_ONCE
+
+    def _as_it_is_now(self, call: ToolCall, request: Json) -> ToolCall:
+        name = at(_call_in(request), "toolCallId")
+        for message in self._inbox.peek():
+            update = at(message, "params", "update")
+            if update and at(update, "toolCallId") == name:
+                call = call.revised(update)
+        return call
+
+    def _take_question(self) -> _Question | None:
+        with self._lock:
+            question, self._question = self._question, None
+        if question:
+            question.timer.cancel()
+        return question
+
+    def _lapse(self, request: Json) -> None:
+        with self._attending:
+            is_still_open = self._question and self._question.request is request
+            question = self._take_question() if is_still_open else None
+            if question:
+                self._respond(request, "reject_once")
+                self._end(question.turn)
+                with contextlib.suppress(BeeOSError), self._hooks.open_message() as reply:
+                    reply.write("No answer came in time, so the tool was refused.")
+
+    # Between turns
+
+    def _notice_line(self) -> None:
+        with self._lock:
+            is_attended = self._poster or self._question or self._is_wanted or self._is_closed
+            if self._inbox.has_lines and not is_attended:
+                poster = threading.Thread(target=self._post, name="beeos-acp-poster", daemon=True)
+                with contextlib.suppress(RuntimeError):  # the next prompt then posts it
+                    poster.start()
+                    self._poster = poster
+
+    def _post(self) -> None:
+        try:
+            with self._attending:
+                if not self._question:
+                    self._post_message()
+        finally:
+            with self._lock:
+                self._poster = None
+        self._notice_line()
+
+    def _post_message(self) -> None:
+        """Show what the agent says outside a turn, as a message of its own."""
+        mirror, patience = None, 0.0
+        try:
+            with contextlib.ExitStack() as opened:
+                while message := self._inbox.take(patience, self._must_give_way):
+                    kind = at(message, "params", "update", "sessionUpdate")
+                    if mirror is None and (kind in SHOWN or _is_permission(message)):
+                        mirror = Mirror(opened.enter_context(self._hooks.open_message()), {})
+                        patience = _END_OF_MESSAGE
+                    if mirror:
+                        self._handle(message, mirror)
+                    else:
+                        self._drop(message)
+        except BeeOSError as error:
+            log.warning("what the agent said between turns is not shown: %s", error)
+            self._drop(message)
+            self._decline_the_rest()
+        self._inbox.has_overflowed = False
+
+    def _must_give_way(self) -> bool:
+        return self._is_wanted or self._is_closed
+
+    # One message
+
+    def _handle(self, message: Json, mirror: Mirror) -> None:
+        if _is_permission(message):
+            self._decide(message, mirror)
+            return
+        self._drop(message)
+        if message.get("method") == "session/update" and "id" not in message:
+            mirror.show(at(message, "params", "update"))
+
+    def _decide(self, request: Json, mirror: Mirror) -> None:
+        call, kind = _call_in(request), None
+        try:
+            mirror.propose(call)  # which raises if the reply is cancelled
+            if self._tools is Tools.ASK:
+                verdict, cause = _BETWEEN_TURNS, "the chat cannot be asked outside a turn"
+            elif self._tools is Tools.REFUSE or self._inbox.has_overflowed:
+                verdict, cause = _BY_OPERATOR, "see --ask-tools and --allow-tools"
+            elif not _can_allow_once(request):
+                verdict, cause = _NOT_ONCE, "it offers no way to allow it only once"
+            else:
+                kind = "allow_once"
+                return
+            kind = "reject_once"
+            log.warning("the agent is refused a tool; %s", cause)
+            mirror.refuse(call, verdict)
+        finally:  # the agent waits for an answer, even if the reply has ended
+            self._respond(request, kind)
+
+    def _respond(self, request: Json, kind: str | None) -> None:
+        self._connection.respond(request, permission(request.get("params"), kind))
+
+    def _drop(self, message: Json | None) -> None:
+        """Show nothing of it. A request is still answered, and a change of settings noticed."""
+        if message:
+            self._connection.decline(message)
+            self._hooks.on_update(at(message, "params", "update"))
+
+    def _decline_the_rest(self) -> None:
+        while (message := self._inbox.take(0)) is not None:
+            self._drop(message)
+
+
+def _call_in(request: Json) -> Any:
+    return at(request, "params", "toolCall")
+
+
+def _can_allow_once(request: Json) -> bool:
+    return "optionId" in permission(request.get("params"), "allow_once")["outcome"]
+
+
+def _is_permission(message: Json) -> bool:
+    return message.get("method") == PERMISSION and "id" in message

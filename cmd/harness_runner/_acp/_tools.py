@@ -1,0 +1,137 @@
+"""What is known of one tool call, gathered from its updates, and how it reads. No I/O."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ._protocol import at, block_text, list_at, text_at
+
+_MAX_OUTPUT = 70_000  # characters, which is more than a reply shows of one result
+_ENDS = ("completed", "failed")
+_SIDES = ("oldText", "newText")
+_MAX_DIFFED, _MAX_EXCERPT = 50_000, 200  # lines
+_NAMES_A_TEXT = re.compile(r"(old|new|file)?_?(contents?|text|str|string)", re.I)
+
+
+@dataclass
+class ToolCall:
+    title: str = ""
+    arguments: Any = None
+    status: str = "pending"
+    paths: list[str] = field(default_factory=list)
+    diffs: str = ""
+    text: str = ""
+    output: str = ""  # of a command, as it ran
+    raw_output: Any = None
+    verdict: str = ""  # the runner's own account of its end, which beats the agent's
+    sides: set[int] = field(default_factory=set)  # the hashes of the texts that were compared
+    images: set[int] = field(default_factory=set)  # the hashes of those that were attached
+
+    def update(self, fields: Any) -> None:
+        """An update holds only what has changed."""
+        self.title = text_at(fields, "title") or self.title or text_at(fields, "kind")
+        self.status = text_at(fields, "status")[:20] or self.status
+        if at(fields, "rawInput") or self.arguments is None:  # an empty one replaces nothing
+            self.arguments = at(fields, "rawInput")
+        if at(fields, "rawOutput") is not None:
+            self.raw_output = at(fields, "rawOutput")
+        content = list_at(fields, "content")
+        self.paths = [text_at(each, "path") for each in list_at(fields, "locations")] or self.paths
+        edits = [each for each in content if at(each, "type") == "diff"]
+        if edits:
+            self.diffs = _joined([_unified(each) for each in edits])[:_MAX_OUTPUT]
+            self.sides = {hash(text_at(each, side)) for each in edits for side in _SIDES}
+        texts = [block_text(at(each, "content")) for each in content]
+        self.text = _joined(texts)[:_MAX_OUTPUT] or self.text
+        for name in ("terminal_output_delta", "terminal_output"):
+            more = text_at(fields, "_meta", name, "data") or text_at(fields, "_meta", name)
+            self.output = (self.output + more)[:_MAX_OUTPUT]
+
+    def revised(self, fields: Any) -> ToolCall:
+        """A copy with this update, which keeps the arguments that the update leaves out."""
+        call = replace(self)
+        call.update(fields)
+        if isinstance(self.arguments, dict) and isinstance(call.arguments, dict):
+            call.arguments = {**self.arguments, **call.arguments}
+        return call
+
+    def only_adds_to(self, earlier: ToolCall) -> bool:
+        return (
+            isinstance(earlier.arguments, dict)
+            and bool(earlier.arguments)
+            and all(at(self.arguments, name) == was for name, was in earlier.arguments.items())
+            and earlier.diffs in ("", self.diffs)
+            and set(earlier.paths) <= set(self.paths)
+        )
+
+    def reopen(self) -> None:
+        """Forget how an earlier try under the same id ended."""
+        if self.status in _ENDS:
+            self.status, self.text, self.output, self.raw_output = "pending", "", "", None
+        self.verdict = ""
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.verdict) or self.status in _ENDS
+
+    @property
+    def result(self) -> Any:
+        shown = _joined([self.diffs, self.text, "" if self.output in self.text else self.output])
+        return self.verdict or shown or self.raw_output or ""
+
+    @property
+    def proposal(self) -> str:
+        """What it would do: the command, the diff or the plan, and nothing that runs left out."""
+        if isinstance(self.arguments, dict):
+            named = {name: _as_text(value) for name, value in self.arguments.items()}
+            lines = [f"{name}: {self._shortened(name, text)}" for name, text in named.items()]
+        else:
+            named, lines = {}, [] if self.arguments is None else [_as_text(self.arguments)]
+        places = [f"location: {path}" for path in self.paths if path not in named.values()]
+        return _joined([self.title or "a tool", *places, *lines, self.diffs, self.text])
+
+    def _shortened(self, name: str, argument: str) -> str:
+        """An edit's arguments often hold whole files again, which would bury the diff."""
+        if "\n" in argument:
+            if _NAMES_A_TEXT.fullmatch(name) and hash(argument) in self.sides:
+                return "(see the diff)"
+            if self.text and argument.strip() == self.text.strip():
+                return "(see below)"
+        return argument
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _unified(diff: Any) -> str:
+    path = text_at(diff, "path")
+    old, new = (text_at(diff, side).splitlines(keepends=True) for side in _SIDES)
+    if old == new:
+        lines = [f"{path}: no line changes"]
+    elif len(old) + len(new) > _MAX_DIFFED:
+        lines = _excerpt(path, old, new)
+    else:
+        lines = list(difflib.unified_diff(old, new, path, path))
+    return "".join(line if line.endswith("\n") else line + "\n" for line in lines).rstrip("\n")
+
+
+def _excerpt(path: str, old: list[str], new: list[str]) -> list[str]:
+    """The start of the new text, from the first line that differs."""
+    differing = (number for number, (was, now) in enumerate(zip(old, new)) if was != now)
+    start = next(differing, min(len(old), len(new)))
+    shown = new[start : start + _MAX_EXCERPT]
+    return [
+        f"{path}: {len(old)} lines become {len(new)}, which is too many to compare.",
+        f"The first {start} stay as they are. Of the others, {len(shown)} follow "
+        f"and {len(new) - start - len(shown)} are left out:",
+        *(f"+{line}" for line in shown),
+    ]
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n".join(filter(None, texts))

@@ -1,0 +1,67 @@
+"""The operator's flags for `--acp`, and how attachments reach an agent."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import command_line, needs, path_of, runner
+from test_acp import AGENT, ask, heard, serve  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def test_each_session_gets_the_mode_after_the_login(serve, ask):
+    serve("modes", "login", flags={"mode": "plan", "auth": "key"})
+    assert ask("a").text == "1: a" and heard("authenticate") == [{"methodId": "key"}]
+    assert [each["modeId"] for each in heard("session/set_mode")] == ["plan"] * 2
+
+
+@pytest.mark.parametrize(
+    ("trait", "flags", "said"),
+    [
+        ("modes", ["--acp-mode", "x"], "which are: plan, edit"),
+        ("login", [], "--acp-auth one of: key"),
+        ("login", ["--acp-auth", "x"], "which are: key"),
+        ("plain", ["--ask-tools", "--allow-tools"], "not both"),
+    ],
+)
+def test_a_wrong_start_names_what_is_right(tmp_path, trait, flags, said):
+    done = runner("chat", "--acp", command_line(*AGENT, trait), *flags, cwd=tmp_path)
+    assert done.returncode and said in done.stderr
+
+
+def test_each_conversation_has_a_workspace_whatever_its_id(serve, ask, tmp_path):
+    serve(flags={"workspaces": "work/"})
+    for name in ("a", "A", "../../x", "é" * 300, "-rf"):
+        ask("hi", conversation_id=name)
+    folders = [Path(each["cwd"]) for each in heard("session/new")[1:]]
+    assert len({each.name.lower() for each in folders}) == 5
+    assert all(each.parent == tmp_path / "work" and each.is_dir() for each in folders)
+
+
+def test_text_is_embedded_and_other_files_lie_unseen_in_the_folder(serve, ask, tmp_path):
+    def litter():
+        command = ["git", "status", "--porcelain", "--", ".beeos*"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    needs(shutil.which("git"), "git")
+    serve("embed")
+    subprocess.run(["git", "init", "-q"], check=True)
+    ask("", files={"a.txt": b"\xef\xbb\xbf/init", "b.bin": b"\xff\0"})
+    lead, text, link = heard("session/prompt")[0]["prompt"]
+    path = path_of(link["uri"])
+    assert lead["text"][0].isalpha() and text["resource"]["text"] == "/init"
+    assert path.read_bytes() == b"\xff\0" and tmp_path in path.parents and not litter()
+    serve()
+    assert not list(tmp_path.glob(".beeos*"))
+
+
+def test_a_restored_session_gets_the_mode_though_it_lists_none(serve, ask):
+    for text in "ab":
+        serve("modes", "resume", flags={"mode": "plan"})
+        answer = ask(text)
+    (resumed,) = heard("session/resume")
+    assert answer.text.endswith(": b")
+    assert heard("session/set_mode")[-1] == {"sessionId": resumed["sessionId"], "modeId": "plan"}

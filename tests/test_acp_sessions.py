@@ -1,0 +1,104 @@
+"""`--acp`: a conversation's session through errors, clears, changes of model and idleness."""
+
+import json
+import threading
+from pathlib import Path
+
+import pytest
+
+from harness_runner._acp import Tools, _pairs, _sessions
+from support import until
+from test_acp import ask, heard, serve  # noqa: F401
+
+# ruff: noqa: F811
+
+WHICH = "!say(models[turn.session])"
+
+
+def test_models_listed_the_older_way_are_offered_and_set(cloud, serve, ask):
+    serve("older-models")
+    offer = cloud.call("models/list").wait().result["models"]
+    assert [each["name"] for each in offer] == ["Small", "large"]
+    ask("!models[turn.session] = 'small'", model="large")
+    assert [ask(WHICH, model=model).text for model in ("large", None)] == ["large", "small"]
+
+
+def test_a_model_that_the_agent_changed_is_set_again(serve, ask):
+    serve("models")
+    ask("!turn.update('config_option_update', **options(turn.session))", model="large")
+    assert ask(WHICH, model="large").text == "large"
+
+
+def test_the_model_is_set_in_a_restored_session_that_tells_no_models(serve, ask):
+    serve("models", "resume", "close")
+    ask("!sys.modules['__main__'].resume = lambda _: {}", model="large")
+    ask("!raise OSError", model="large")
+    assert ask(WHICH).text == "small"
+
+
+def blocks_told():
+    return [len(each["prompt"]) for each in heard("session/prompt")]
+
+
+def test_an_error_reopens_the_session_and_two_in_a_row_replace_it(serve, ask):
+    serve("resume", "close")
+    texts = [ask(text).text for text in ("a", "!1/0", "b", "!1/0", "!1/0", "c", "d")]
+    assert (texts[2], texts[5:], len(heard("session/resume"))) == ("3: b", ["1: c", "2: d"], 2)
+    assert blocks_told() == [1, 1, 1, 1, 1, 2, 1]
+
+
+def test_history_is_told_once_though_the_first_turn_fails_or_is_stopped(cloud, serve, ask):
+    serve()
+    ask("a")
+    serve()
+    ask("!1/0")
+    stopped = cloud.prompt("!while not turn.cancelled.wait(0.01): say('x')")
+    cloud.wait_until(lambda: stopped.text)
+    cloud.press_stop(stopped)
+    assert ask("b").text == "2: b" and blocks_told() == [1, 2, 2, 1]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_clear_with_no_delivery_is_noticed_after_a_restart(
+    cloud, serve, ask, version, is_cleared
+):
+    serve("resume")
+    cloud.clear()
+    ask("a")
+    if version == 1:
+        sessions = {cloud.conversation_id: heard("session/prompt")[0]["sessionId"]}
+        path = Path(cloud.state_dir, _pairs.FILE_NAME)
+        path.write_text(json.dumps({"version": 1, "sessions": sessions}))
+    if is_cleared:
+        cloud.clear()
+    serve("resume")
+    assert ask("b").text == ("1: b" if is_cleared else "2: b") and blocks_told() == [1, 1]
+
+
+def test_a_clear_with_no_delivery_rejects_the_question(cloud, serve, ask):
+    serve(tools=Tools.ASK)
+    ask("!Path('got').write_text(turn.permit('allow_once', 'reject_once'))")
+    cloud.clear()
+    assert ask("yes").text == "1: yes"
+    assert until(lambda: Path("got").exists() and Path("got").read_text()) == "id-reject_once"
+
+
+def test_an_idle_session_is_closed_and_comes_back(serve, ask, monkeypatch):
+    monkeypatch.setattr(_sessions, "IDLE_TIMEOUT", 0.2)
+    serve("resume", "close")
+    ask("a")
+    until(lambda: len(heard("session/close")) == 2)  # the first was the start's sample
+    assert ask("b").text == "2: b" and len(heard("session/resume")) == 1
+
+
+def test_room_is_made_with_no_thread_to_spare(serve, ask, monkeypatch):
+    def start(thread, start=threading.Thread.start):
+        if thread.name == "beeos-acp-closer":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    monkeypatch.setattr(_sessions, "MAX_OPEN", 1)
+    serve("resume")
+    assert [ask("x", conversation_id=name).text for name in "aba"] == ["1: x", "1: x", "2: x"]
