@@ -1,7 +1,6 @@
 """`--exec`: any program as the agent."""
 
 import json
-import shlex
 import signal
 import subprocess
 import sys
@@ -11,17 +10,27 @@ import pytest
 
 from beeos import process
 from beeos.errors import ConfigError
-from support import PATIENCE, TEXT, is_gone, runner, until
+from support import PATIENCE, TEXT, command_line, is_gone, posix_only, runner, until
+
+needs_sh = posix_only("sh")
+# Starts a job that would outlive it, and prints both ids.
+WITH_A_JOB = """
+import os, signal, subprocess, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+job = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], stdout=sys.stdout)
+print(os.getpid(), job.pid, flush=True)
+"""
 
 
 @pytest.fixture
 def serve(spawn):
     def start(*words, **options):
-        return spawn("run", "--exec", " ".join(map(shlex.quote, words)), **options)
+        return spawn("run", "--exec", command_line(*words), **options)
 
     return start
 
 
+@needs_sh
 def test_the_prompt_never_meets_a_shell(tmp_path):
     prompt = f"$(touch {tmp_path}/ran); `id` {TEXT}"
     assert runner("chat", "--exec", "cat", input=prompt).stdout == f"{prompt}\n"
@@ -31,7 +40,8 @@ def test_the_prompt_never_meets_a_shell(tmp_path):
 
 def test_a_large_prompt_does_not_deadlock_whether_it_is_read_or_not(cloud, serve):
     text = "é🐝x" * 150_000
-    serve("sh", "-c", 'if [ "$BEEOS_CONVERSATION_ID" = reads ]; then cat; else echo deaf; fi')
+    code = "import os; print(input() if os.getenv('BEEOS_CONVERSATION_ID') == 'reads' else 'deaf')"
+    serve(sys.executable, "-X", "utf8", "-c", code)
     assert cloud.prompt(text, conversation_id="reads").wait().text == text + "\n"
     assert cloud.prompt(text).wait().text == "deaf\n"
 
@@ -47,7 +57,8 @@ def test_it_gets_ids_and_no_setting(cloud, serve):
 
 
 def test_a_failure_keeps_the_text_and_stderr_goes_only_to_the_log(cloud, serve):
-    running = serve("sh", "-c", "printf half; printf oops >&2; exit 3", stderr=subprocess.PIPE)
+    code = "import os; os.write(1, b'half'); os.write(2, b'oops'); os._exit(3)"
+    running = serve(sys.executable, "-c", code, stderr=subprocess.PIPE)
     prompt = cloud.prompt("x").wait()
     assert (prompt.text, prompt.reply["state"], prompt.outcome) == ("half", "failed", "failed")
     running.terminate()
@@ -57,9 +68,10 @@ def test_a_failure_keeps_the_text_and_stderr_goes_only_to_the_log(cloud, serve):
 
 
 def test_output_streams_and_a_cancel_ends_the_whole_group(cloud, serve):
-    serve("sh", "-c", "trap '' TERM; sleep 600 & echo $$ $!; wait")
+    serve(sys.executable, "-c", WITH_A_JOB + "job.wait()")
     prompt = cloud.prompt("x")
-    pids = cloud.wait_until(lambda: prompt.text).split()
+    cloud.wait_until(lambda: prompt.text.endswith("\n"))
+    pids = prompt.text.split()
     assert len(pids) == 2 and not any(map(is_gone, pids))
     cloud.cancel(prompt)
     assert prompt.wait().outcome == "cancelled"
@@ -67,9 +79,9 @@ def test_output_streams_and_a_cancel_ends_the_whole_group(cloud, serve):
 
 
 def test_a_job_left_behind_does_not_hold_the_reply_open(cloud, serve):
-    serve("sh", "-c", "sleep 600 & echo $!")
+    serve(sys.executable, "-c", WITH_A_JOB)
     prompt = cloud.prompt("x").wait()
-    assert prompt.outcome == "succeeded" and until(lambda: is_gone(int(prompt.text)))
+    assert prompt.outcome == "succeeded" and until(lambda: is_gone(prompt.text.split()[1]))
 
 
 def script(folder, content, name="my agent.sh"):
@@ -80,6 +92,7 @@ def script(folder, content, name="my agent.sh"):
 
 
 @pytest.mark.parametrize("text", ["one\ntwo", "one\ntwo\n"])
+@needs_sh
 def test_a_read_loop_gets_every_line_once(cloud, serve, text):
     serve("sh", "-c", 'while read -r line; do printf "<$line>"; done')
     assert cloud.prompt(text).wait().text == "<one><two>"
@@ -98,11 +111,13 @@ def test_a_read_loop_gets_every_line_once(cloud, serve, text):
         (b"#! /usr/bin/env no-such-python\n", "needs no-such-python"),
     ],
 )
+@needs_sh
 def test_a_script_that_cannot_start_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(ConfigError, match=cause):
         process.split_command(str(script(tmp_path, content)))
 
 
+@needs_sh
 def test_a_commands_path_is_read_as_people_type_it(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -115,6 +130,7 @@ def test_a_commands_path_is_read_as_people_type_it(tmp_path, monkeypatch):
         process.split_command("here")
 
 
+@needs_sh
 def test_a_daemon_that_writes_on_does_not_hold_the_reply_open(cloud, serve):
     code = """import subprocess
 subprocess.Popen(["sh", "-c", "while echo tick >&2; do :; done"], start_new_session=True)
@@ -123,6 +139,7 @@ print("x" * 200_000)"""
     assert cloud.prompt("x").wait().text == "x" * 200_000 + "\n"
 
 
+@needs_sh
 def test_sighup_drains_and_leaves_no_program(cloud, spawn):
     command = "sh -c 'echo $$; exec sleep 600'"
     running = spawn("run", "--exec", command, "--drain-timeout", "0")
@@ -132,6 +149,7 @@ def test_sighup_drains_and_leaves_no_program(cloud, spawn):
     assert running.wait(PATIENCE) == 0 and is_gone(pid) and prompt.outcome == "outcome_unknown"
 
 
+@needs_sh
 def test_on_request_it_gets_history_and_attachments_and_can_send_files(cloud, spawn, tmp_path):
     code = b"""#!/bin/sh
 cat "$BEEOS_HISTORY_FILE"
@@ -151,4 +169,5 @@ echo "$BEEOS_OUTPUT_DIR" > where
 
 def test_a_flag_of_another_kind_of_agent_is_refused():
     done = runner("chat", "--exec", "cat", "--allow-tools")
-    assert (done.returncode, done.stderr) == (2, "harness-runner: --allow-tools goes with --acp\n")
+    last_line = done.stderr.splitlines()[-1]  # on Python 3.8, cryptography warns before it
+    assert (done.returncode, last_line) == (2, "harness-runner: --allow-tools goes with --acp")

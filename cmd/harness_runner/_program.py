@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 import logging
-import tempfile
+import sys
 from pathlib import Path
 
 from beeos import OperationError, Prompt
 
 from ._child import Child
+from ._temporary import temporary_folder
 
 log = logging.getLogger("beeos.exec")
 
@@ -21,12 +23,14 @@ _MAX_FILES = 100
 class Program:
     def __init__(self, command: list[str], *, files: bool) -> None:
         self._command, self._files = command, files
+        if files:
+            temporary_folder("--exec-files").cleanup()  # fail at the start, not at each prompt
 
     def __call__(self, prompt: Prompt) -> None:
         if not self._files:
             self._run(prompt, {})
             return
-        with tempfile.TemporaryDirectory(prefix="beeos-exec-") as name:
+        with temporary_folder("--exec-files") as name:
             history, inputs, outputs = (Path(name, each) for each in ("history.json", "in", "out"))
             turns = [{"role": turn.role, "text": turn.text} for turn in prompt.history(_TURNS)]
             history.write_bytes(json.dumps(turns, ensure_ascii=False).encode(errors="replace"))
@@ -46,7 +50,10 @@ class Program:
         }
         # Without a final line feed, a shell's `read` would drop the last line.
         text = prompt.text if prompt.text.endswith("\n") else prompt.text + "\n"
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # On Windows, programs end their lines with CRLF.
+        decoder = io.IncrementalNewlineDecoder(
+            codecs.getincrementaldecoder("utf-8")("replace"), translate=sys.platform == "win32"
+        )
         child = Child(
             self._command, {**ids, **variables}, lambda line: _warn(prompt, f"stderr: {line}")
         )

@@ -1,4 +1,4 @@
-"""A child process whose three pipes are served together, so that none can block another."""
+"""A child in a session of its own, whose three pipes are served by one selector."""
 
 from __future__ import annotations
 
@@ -8,16 +8,14 @@ import selectors
 import signal
 import subprocess
 import threading
-import time
-from collections import deque
 from typing import Any, Callable, Iterator, Mapping
 
 from beeos import process
 
+from ._errors import Errors
+
 _CHECK_EVERY = 0.1  # neither an Event nor an exit can be selected on
 _PIPE_SIZE = 1 << 20  # the most that a pipe holds
-_MAX_LOG_LINE = 8_192
-_LINES_A_SECOND = 200
 
 
 class Child:
@@ -38,7 +36,7 @@ class Child:
         self._pipes: list[Any] = [self._process.stdin, self._process.stdout, self._process.stderr]
         for pipe in self._pipes:
             os.set_blocking(pipe.fileno(), False)
-        self.errors = _Errors(log)
+        self.errors = Errors(log)
         self._lock = threading.Lock()  # guards stdin and the two below
         self.unsent = bytearray()
         self._last_sent = False
@@ -108,26 +106,3 @@ def _ready(readable: list[Any], writable: int | None, timeout: float) -> list[An
             if writable:
                 selector.register(writable, selectors.EVENT_WRITE)
         return [key.fileobj for key, _ in selector.select(timeout)]
-
-
-class _Errors:
-    """Logs stderr by lines. Of a flood, each second's first lines are logged."""
-
-    def __init__(self, log: Callable[[str], object]) -> None:
-        self._log, self._rest = log, b""
-        self._second = self._count = 0
-        self.last: deque[str] = deque(maxlen=5)
-
-    def feed(self, data: bytes) -> None:
-        data = self._rest + data
-        *lines, self._rest = (data + b"\n" * (len(data) > _MAX_LOG_LINE)).split(b"\n")
-        if self._second != int(time.monotonic()):
-            self._second, self._count = int(time.monotonic()), 0
-        for line in filter(bytes.strip, lines):
-            self._count += 1
-            if self._count > _LINES_A_SECOND:
-                if self._count == _LINES_A_SECOND + 1:
-                    self._log("(too many lines; some are left out)")
-                return
-            self.last.append(line[:_MAX_LOG_LINE].decode(errors="replace").rstrip())
-            self._log(self.last[-1])
