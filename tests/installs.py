@@ -10,12 +10,12 @@ import pytest
 from support import ROOT
 
 
-def run(*command, **options):
+def run(*command, status=0, **options):
     env = {name: value for name, value in os.environ.items() if "PYTHON" not in name}
     done = subprocess.run(
         list(map(str, command)), env=env, capture_output=True, text=True, timeout=600, **options
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 
 
@@ -64,3 +64,18 @@ def test_a_bundle_for_another_python_and_platform(tmp_path):
     target = "--python-version", version, "--platform", platform, "--only-binary", ":all:"
     into = "--target", tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-index", *target, *into, *wheels)
+
+
+def test_a_zipapp_has_every_command_and_its_exit_status(wheels, tmp_path):
+    app, python = tmp_path / "my runner.pyz", tmp_path / "venv" / "bin" / "python"
+    run("make", "zipapp", f"ZIPAPP={app}", cwd=ROOT)
+    run(sys.executable, "-m", "venv", python.parents[1])
+    libraries = [path for path in wheels if not path.name.startswith("beeos_harness-")]
+    run(python, "-m", "pip", "install", "--no-index", *libraries)
+    assert run(python, app, "chat", input="hello\n", cwd=tmp_path) == "You said: hello\n"
+    run(python, app, "keygen", "key.json", cwd=tmp_path)
+    run(python, app, "status", "--state-dir", "state", cwd=tmp_path)
+    run(python, app, "send", "c", "text", "--state-dir", "state", status=1, cwd=tmp_path)
+    run(python, app, "run", "builtins:repr", status=2, cwd=tmp_path)
+    assert "BEEOS_KEY_FILE" in run(python, app, "doctor", status=2, cwd=tmp_path)
+    assert "--json" in run(python, app, "cloud", "--help", cwd=tmp_path)

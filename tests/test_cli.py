@@ -9,7 +9,7 @@ import pytest
 
 from beeos import Harness, keygen, load_key
 from beeos.errors import ConfigError
-from support import INSTANCE, PATIENCE, READ, RUNNER, TESTDATA, TEXT, runner, until
+from support import INSTANCE, PATIENCE, READ, RUNNER, TESTDATA, TEXT, posix_only, runner, until
 
 SETTINGS = {
     "AGENT_GATEWAY_URL": "http://127.0.0.1:9",  # never dialled: each case fails before that
@@ -67,6 +67,7 @@ def test_chat_never_lets_a_modules_own_settings_leave_the_local_cloud(tmp_path, 
     assert not (tmp_path / "real").exists()
 
 
+@posix_only("way to send Ctrl-C to one process")
 def test_ctrl_c_in_chat_cancels_only_the_reply(spawn):
     chat = spawn("chat", "bot.py:slow", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     chat.stdin.write(b"wait\n")
@@ -75,6 +76,7 @@ def test_ctrl_c_in_chat_cancels_only_the_reply(spawn):
     assert chat.communicate(b"again\n", PATIENCE)[0] == b"\nbegun done\n" and chat.returncode == 0
 
 
+@posix_only("SIGTERM")
 def test_sigterm_finishes_the_reply_and_does_not_wait_for_the_poll(cloud, spawn, tmp_path):
     prompt = cloud.prompt("wait")
     cloud.inject(READ, delay=3600, times=9, when=lambda request: cloud._operations.claimed)
@@ -87,6 +89,7 @@ def test_sigterm_finishes_the_reply_and_does_not_wait_for_the_poll(cloud, spawn,
     assert (prompt.text, prompt.outcome, prompt.acknowledged) == ("begun done", "succeeded", True)
 
 
+@posix_only("SIGTERM")
 def test_a_second_signal_ends_the_drain(cloud, spawn):
     prompt = cloud.prompt("wait")
     process = spawn("run", "bot.py:slow", "--drain-timeout", "3600", stderr=subprocess.PIPE)
@@ -148,7 +151,7 @@ def test_settings_work_as_people_type_them(monkeypatch):
     }
     for name, value in {**SETTINGS, **typed}.items():
         monkeypatch.setenv(name, value)
-    given = Harness.from_env(workers=5)._core.parts.settings
+    given = Harness.from_env(workers=5)._core.setup.settings
     assert (given.gateway_url, given.instance_id) == ("http://host/eu", INSTANCE)
     assert (given.grants, given.realtime, given.workers, given.drain_timeout) == (
         "require",
@@ -172,6 +175,7 @@ def test_keygen_prints_the_public_key_and_never_overwrites():
     assert again.returncode == 2 and "already exists" in again.stderr
 
 
+@posix_only("SIGTERM")
 def test_the_cloud_command_serves_a_harness(stack, monkeypatch):
     process = stack.enter_context(
         subprocess.Popen([*RUNNER, "cloud", "--json"], stdout=subprocess.PIPE)

@@ -4,9 +4,9 @@ import gzip
 import io
 import os
 import platform
-import pwd
 import signal
 import subprocess
+import sysconfig
 
 import pytest
 
@@ -14,7 +14,7 @@ from beeos import Harness, gateway, journal, keygen, load_key
 from beeos.delivery import _intake
 from beeos.errors import BeeOSError, ConfigError
 from beeos.lease import _keeper
-from support import PATIENCE, RUNNER
+from support import PATIENCE, RUNNER, posix_only
 
 
 @pytest.fixture
@@ -26,6 +26,7 @@ def run(spawn, tmp_path):
     return start
 
 
+@posix_only("fork")
 def test_a_child_that_is_terminated_right_after_its_fork_ends(cloud, run):
     run("""
 import multiprocessing, time
@@ -39,6 +40,7 @@ def answer(prompt):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that would keep it")
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="it uses mimalloc")
 def test_the_runner_gives_back_the_memory_of_large_texts(cloud, run):
     run("""
 import pathlib, resource
@@ -55,6 +57,30 @@ def answer(prompt):
     assert int(cloud.prompt("hi").wait().text) < 10_000_000  # of 50 MB
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that would keep it")
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="it uses mimalloc")
+def test_the_runner_s_threads_reuse_each_other_s_memory(cloud, run):
+    run("""
+import pathlib, resource, threading
+def resident():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+def work(has_worked):
+    pairs = [(b"x" * 50_000, b"y" * 1_000) for _ in range(100)]
+    kept = [small for _, small in pairs]
+    del pairs
+    has_worked.release()
+    threading.Event().wait()  # a thread that ends hands its heap on
+def answer(prompt):
+    before, has_worked = resident(), threading.Semaphore(0)
+    for _ in range(8):
+        threading.Thread(target=work, args=[has_worked], daemon=True).start()
+        has_worked.acquire()
+    return str(resident() - before)
+""")
+    assert int(cloud.prompt("hi").wait().text) < 15_000_000  # of 40 MB
+
+
+@posix_only("PID namespaces")
 def test_as_pid_1_it_leaves_no_zombie_steals_no_status_and_drains(cloud, run):
     unshare = ["unshare", "-pf", "--mount-proc", "--kill-child"]
     allowed = subprocess.run(["sh", "-c", " ".join([*unshare, "true"])], capture_output=True)
@@ -81,6 +107,7 @@ def answer(prompt):
         "concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait)",
     ],
 )
+@posix_only("SIGHUP")
 def test_the_runner_exits_whatever_threads_are_left(cloud, run, tmp_path, stuck):
     code = """
 import atexit, concurrent.futures, threading
@@ -166,7 +193,7 @@ def test_a_targets_own_logging_wins(cloud, run, tmp_path, set_up, in_file, on_st
 @pytest.mark.parametrize("word", ["false", "Off", "no", "none", False])
 def test_a_word_for_off_turns_a_setting_off(cloud, word):
     names = ("terminal", "health_port", "agent_name", "delivery_key")
-    settings = Harness(**{**cloud.settings, **dict.fromkeys(names, word)})._core.parts.settings
+    settings = Harness(**{**cloud.settings, **dict.fromkeys(names, word)})._core.setup.settings
     assert [getattr(settings, name) for name in names] == [None] * 4
 
 
@@ -185,6 +212,7 @@ def test_a_word_that_cannot_mean_on_or_off_is_refused(cloud, given):
         Harness(**{**cloud.settings, **given})
 
 
+@posix_only("pwd module")
 def test_every_path_treats_a_tilde_alike(cloud, transport, monkeypatch, tmp_path):
     files, file_id = gateway.Client(transport).files, cloud.add_file(b"x", "x")
     (tmp_path / "program").write_text("#!/bin/sh\n")
@@ -205,13 +233,14 @@ def test_every_path_treats_a_tilde_alike(cloud, transport, monkeypatch, tmp_path
         call()
     assert (tmp_path / "copy").read_bytes() == b"x"
     monkeypatch.delenv("HOME")
-    monkeypatch.setattr(pwd, "getpwuid", lambda uid: {}[uid])
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
     for call in calls:
         with pytest.raises(ConfigError, match="home"):
             call()
     assert Harness(**{**cloud.settings, "state_dir": None}, journal="memory")
 
 
+@posix_only("/proc")
 def test_ordinary_files_and_names_give_the_right_bytes_and_type(cloud, transport, tmp_path, stack):
     files = gateway.Client(transport).files
     written = stack.enter_context(open(tmp_path / "a #1?.PNG", "w+b"))

@@ -17,7 +17,9 @@ import beeos
 from beeos import Harness
 from beeos.errors import ApiError, ConfigError, LimitError, StateError
 from beeos.harness import _relay
-from support import PATIENCE, ROOT, RUNNER, TEXT, runner, until
+from support import PATIENCE, ROOT, RUNNER, TEXT, posix_only, runner, until
+
+pytestmark = posix_only("relay")
 
 RECIPES = (ROOT / "docs" / "several-processes.md").read_text("utf-8")
 CREATE = "runtimeConversationMessageCreate"

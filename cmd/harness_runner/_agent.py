@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import signal
 import sys
 from typing import Any, Callable, Mapping
@@ -18,7 +17,13 @@ from ._target import load_target
 OPTIONS = {
     "--exec-files": ("exec", "give it the history and attachments, and attach the files it writes"),
     "--allow-tools": ("acp", "grant each permission that it asks for; there is no sandbox"),
-    "--allow-slash-commands": ("acp", "let chat users give it commands that start with /"),
+    "--ask-tools": ("acp", "ask in the chat for each permission that it wants"),
+    "--allow-slash-commands": ("acp", "let chat users give it commands, such as /review"),
+}
+ACP_VALUES = {
+    "--acp-mode": ("ID", "put each session into this one of the agent's modes"),
+    "--acp-auth": ("ID", "authenticate by this one of the agent's methods"),
+    "--workspaces": ("DIR", "give each conversation a folder of its own in this one"),
 }
 
 
@@ -32,9 +37,13 @@ def load_agent(
     for flag, (kind, _) in OPTIONS.items():
         if getattr(args, flag[2:].replace("-", "_")) and getattr(args, kind) is None:
             raise ConfigError(f"{flag} goes with --{kind}")
+    for flag in ACP_VALUES:
+        if getattr(args, flag[2:].replace("-", "_")) is not None and args.acp is None:
+            raise ConfigError(f"{flag} goes with --acp")
     if args.target:
         harness, module = load_target(args.target, settings)
         _logs.configure(args, module)
+        _logs.label_lines(args, harness)
         return harness
     _logs.configure(args)
     if args.acp is not None:
@@ -55,19 +64,29 @@ def load_agent(
 def _acp_agent(
     args: argparse.Namespace, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Harness:
-    from ._acp import serve
+    from ._acp import Tools, serve
 
+    if args.ask_tools and args.allow_tools:
+        raise ConfigError("give --ask-tools or --allow-tools, not both")
+    tools = Tools.ASK if args.ask_tools else Tools.ALLOW if args.allow_tools else Tools.REFUSE
     command, harness = _split("--acp", args.acp), Harness.from_env(**settings)
-    allowed = {"allow_tools": args.allow_tools, "allow_commands": args.allow_slash_commands}
     leaving = set(_command.stop_signals()) - {signal.SIGINT}
     with _command.handling_signals(lambda *_: sys.exit(0), *leaving):  # a start can be slow
-        stack.enter_context(serve(harness, command, **allowed))
+        stack.enter_context(
+            serve(
+                harness,
+                command,
+                tools=tools,
+                allow_commands=args.allow_slash_commands,
+                mode=args.acp_mode and args.acp_mode.strip(),
+                auth=args.acp_auth and args.acp_auth.strip(),
+                workspaces=args.workspaces,
+            )
+        )
     return harness
 
 
 def _split(flag: str, command: str) -> list[str]:
-    if os.name != "posix":
-        raise ConfigError(f"{flag} needs a POSIX system")
     try:
         return process.split_command(command)
     except ConfigError as error:

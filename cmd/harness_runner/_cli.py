@@ -5,25 +5,32 @@ from __future__ import annotations
 import argparse
 import base64
 import contextlib
-import importlib
+import io
 import os
 import sys
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import beeos
-from beeos._command import settings
+from beeos._command import require_posix, settings
 
 from . import _lifetime, _logs
-from ._agent import OPTIONS, load_agent
+from ._agent import ACP_VALUES, OPTIONS, load_agent
+from ._escapes import printable
 
 _CONNECTION = ("gateway_url", "message_url", "instance_id", "key_file", "state_dir", "delivery_key")
 _EPILOG = (
     "A flag beats its variable, which beats the default. "
     "Exit codes: 0 for a clean stop, 2 for bad settings, 1 for a fatal refusal."
 )
+_NO_THREADS = (
+    "the system refuses another thread. Raise the limit on processes or memory, "
+    "or make each thread's stack smaller, as with `ulimit -s 256`"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may be a narrow one
     args = _parser().parse_args(argv)
     # A blank flag, as an unset shell variable leaves it, counts as not given.
     flags = {name: getattr(args, name, None) for name in settings.FIELDS}
@@ -39,9 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = leaving.code if isinstance(leaving.code, int) else 1
     except Exception as error:
         kinds = [kind.__name__ for kind in type(error).__mro__]  # a vendored copy has its own
-        if "BeeOSError" not in kinds:
+        lacks_threads = str(error) == "can't start new thread"
+        if "BeeOSError" not in kinds and not lacks_threads:
             raise
-        for line in str(error).splitlines():
+        for line in printable(_NO_THREADS if lacks_threads else str(error)).splitlines():
             print(f"harness-runner: {line}", file=sys.stderr)
         code = 2 if "ConfigError" in kinds else 1
     if args.command in ("run", "chat"):
@@ -53,20 +61,35 @@ def _obey(args: argparse.Namespace) -> int:
     (_logs.begin if args.command in ("run", "chat") else _logs.configure)(args)
     if args.command == "run":
         _lifetime.step_aside_as_pid_one()
-        _lifetime.return_large_blocks()
+        _lifetime.keep_heaps_small()
         with contextlib.ExitStack() as stack:
             load_agent(args, args.flags, stack).run()
     elif args.command == "keygen":
         _keygen(args)
     elif args.command == "send":
         _send(args)
-    else:  # imported late, so that `run` never loads the local cloud
-        name = "report" if getattr(args, "report", None) else args.command
-        return int(importlib.import_module(f"._{name}", __package__).main(args))
+    else:
+        return _main_of(args)(args)
     return 0
 
 
+def _main_of(args: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
+    """Imported late, so that `run` never loads the local cloud, and by name, for PyInstaller."""
+    if args.command == "chat":
+        from ._chat import main
+    elif args.command == "cloud":
+        from ._cloud import main
+    elif args.command == "status":
+        from ._status import main
+    elif args.report:
+        from ._report import main
+    else:
+        from ._doctor import main
+    return main
+
+
 def _send(args: argparse.Namespace) -> None:
+    require_posix()  # before it asks for a setting or waits for stdin
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if args.text == "-" else args.text
     folder = settings.folder_of(args.flags)
     print(beeos.send(args.conversation.strip(), text, id=args.id, state_dir=folder)["id"])
@@ -105,6 +128,12 @@ def _parser() -> argparse.ArgumentParser:
         "Without an agent, a small built-in one answers.",
     )
     _add_agent(chat)
+    chat.add_argument(
+        "--agent", metavar="NAME", help="the declared agent to talk to (default: the first)"
+    )
+    chat.add_argument(
+        "--reload", action="store_true", help="load the TARGET again after each edit of your files"
+    )
     _add_settings(chat, without=_CONNECTION)
 
     send = command("send", "post a message through the live harness", "That needs --relay.")
@@ -112,6 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     send.add_argument("text", metavar="TEXT", help="the message, or - to read it from stdin")
     send.add_argument("--id", help="the message's id; the same one again posts nothing new")
     status = command("status", "say who holds the state folder, and what is unsettled")
+    status.add_argument("--stacks", action="store_true", help="show where each handler is")
     status.add_argument("--json", action="store_true", help="print one JSON line")
     for each in (send, status):
         _add_settings(each, without=list(settings.FIELDS.keys() - {"state_dir", "instance_id"}))
@@ -167,6 +197,8 @@ def _add_agent(parser: argparse.ArgumentParser) -> None:
     )
     for flag, (kind, help) in OPTIONS.items():
         parser.add_argument(flag, action="store_true", help=f"with --{kind}: {help}")
+    for flag, (metavar, help) in ACP_VALUES.items():
+        parser.add_argument(flag, metavar=metavar, help=f"with --acp: {help}")
 
 
 def _add_settings(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import queue
 import shlex
 import signal
 import sys
+import time
 
+from beeos import _command
 from beeos.errors import ConfigError
 from beeos_localcloud import LocalCloud
 
@@ -16,9 +17,9 @@ from beeos_localcloud import LocalCloud
 def main(args: argparse.Namespace) -> int:
     if not 1 <= args.lease_ttl <= 86_400:
         raise ConfigError("--lease-ttl must be a number of seconds from 1 to 86400")
-    signals: queue.SimpleQueue[object] = queue.SimpleQueue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: signals.put(received))
+    signals: list[int] = []
+    for number in _command.stop_signals():
+        signal.signal(number, lambda received, _: signals.append(received))
     cloud = LocalCloud(port=args.port, lease_ttl=args.lease_ttl)
     try:
         cloud.start()
@@ -32,7 +33,8 @@ def main(args: argparse.Namespace) -> int:
             f"""# curl -d '{{"text": "hello"}}' {cloud.gateway_url}/local/call""",
             file=sys.stderr,
         )
-        signals.get()
+        while not signals:
+            time.sleep(0.1)
     finally:
         cloud.stop()
     return 0

@@ -16,6 +16,7 @@ from beeos import BeeOSError, Transport, _command, gateway, grants, journal, loa
 from beeos._command import settings as _settings
 from beeos.errors import ApiError, ConfigError, GrantError
 
+from ._lifetime import interruptibly
 from ._logs import SETTINGS
 
 _Findings = Iterator[Tuple[str, str]]
@@ -26,6 +27,10 @@ _ADVICE = {
 
 
 def main(args: argparse.Namespace) -> int:
+    return interruptibly(lambda: _check_all(args))
+
+
+def _check_all(args: argparse.Namespace) -> int:
     failed = []
 
     def check(name: str, findings: Callable[[], _Findings]) -> bool:
@@ -39,9 +44,8 @@ def main(args: argparse.Namespace) -> int:
                 print(f"FAIL  {name}: {line}")
             return False
 
-    given = {**_settings.from_environment(), **args.flags}
-    if check("settings", lambda: _check_settings(given)):
-        settings = _settings.resolve(given)
+    if check("settings", lambda: _check_settings(_settings.from_environment(args.flags))):
+        settings = _settings.resolve(_settings.from_environment(args.flags))
         has_key = check("key", lambda: _check_key(settings.key_file))
         check("state", lambda: _check_state(settings))
         if has_key:
@@ -68,6 +72,8 @@ def _check_settings(given: dict[str, object]) -> _Findings:
     yield "ok", f"instance {settings.instance_id}"
     if not settings.agent_name:
         yield "ok", "no agent is declared here; if nobody can address yours, set --agent-name"
+    if sys.platform == "win32":
+        yield "ok", _command.POSIX_ONLY
     for url in map(urlsplit, (settings.gateway_url, settings.message_url)):
         if url.scheme == "http" and not _command.is_loopback(url.hostname or ""):
             yield "warn", f"{url.netloc} is plain http, so credentials travel in the clear"

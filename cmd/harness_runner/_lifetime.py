@@ -1,20 +1,31 @@
-"""The runner as a process: being PID 1, staying small, and really exiting."""
+"""The runner as a process: being PID 1, staying small, hearing Ctrl-C, and really exiting."""
 
 from __future__ import annotations
 
 import atexit
 
 # Python 3.8 joins executors in an exit function. Registered first, it runs after the user's.
-import concurrent.futures.thread  # noqa: F401
+import concurrent.futures.thread
 import contextlib
 import os
 import signal
 import sys
 import threading
+from typing import Callable, TypeVar
+
+from beeos import _command
+
+_T = TypeVar("_T")
 
 _SENT_BY_THE_KERNEL = 0x80  # si_code of a terminal's Ctrl-C, which the runner gets for itself
 _GRACE = 2.0
-_M_MMAP_THRESHOLD = -3  # glibc's number for the setting
+# For each of glibc's variables: its number for `mallopt`, and our value.
+_MALLOC_SETTINGS = {
+    # Left alone, glibc raises this size after one large block, and keeps all smaller ones.
+    "MALLOC_MMAP_THRESHOLD_": (-3, 128 << 10),
+    # Left alone, it makes eight heaps for each core, and each stays as large as it ever was.
+    "MALLOC_ARENA_MAX": (-8, 2),
+}
 
 
 def step_aside_as_pid_one() -> None:
@@ -43,16 +54,34 @@ def step_aside_as_pid_one() -> None:
                 )
 
 
-def return_large_blocks() -> None:
-    """Have glibc give freed blocks of 128 KiB or more back to the system, as it does at first.
+def keep_heaps_small() -> None:
+    """Have glibc give large blocks back to the system, and let the threads share two heaps."""
+    if sys.platform != "linux":
+        return
+    with contextlib.suppress(ImportError, OSError, AttributeError):  # no ctypes, or no glibc
+        import ctypes
 
-    Left alone, it raises that size after one large block, and each thread's heap then only grows.
-    """
-    if "MALLOC_MMAP_THRESHOLD_" not in os.environ and sys.platform == "linux":
-        with contextlib.suppress(ImportError, OSError, AttributeError):  # no ctypes, or no glibc
-            import ctypes
+        for variable, (number, value) in _MALLOC_SETTINGS.items():
+            if variable not in os.environ:
+                ctypes.CDLL(None).mallopt(number, value)
 
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+
+def interruptibly(function: Callable[[], _T]) -> _T:
+    """Call a function that blocks on a pipe or a socket, which on Windows no signal interrupts."""
+    if sys.platform != "win32":
+        return function()
+    outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=call, name="blocking-call", daemon=True)
+    thread.start()
+    _command.wait_for_end(thread)
+    return outcome.result()
 
 
 def exit_soon(code: int) -> None:
@@ -74,4 +103,5 @@ def exit_soon(code: int) -> None:
     for delay, step in ((_GRACE, run_exit_functions), (4 * _GRACE, leave)):
         timer = threading.Timer(delay, step)
         timer.daemon = True
-        timer.start()
+        with contextlib.suppress(RuntimeError):  # a lack of threads may be why we are leaving
+            timer.start()

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import contextvars
 import json
 import logging
 from types import ModuleType
+from typing import Iterator
 
+from beeos import Call, Harness
 from beeos._command import TRACE, format_time, settings
+
+from ._escapes import printable
 
 SETTINGS = (
     ("log_level", "error, warning, info, debug, or trace for the redacted wire", None),
@@ -15,6 +21,12 @@ SETTINGS = (
 )
 _LEVELS = settings.choice("critical", "error", "warning", "warn", "info", "debug", "trace")
 _STYLES = settings.choice("plain", "json")
+_OPERATION: contextvars.ContextVar[str | None] = contextvars.ContextVar("operation", default=None)
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 class _JsonFormatter(logging.Formatter):
@@ -24,17 +36,19 @@ class _JsonFormatter(logging.Formatter):
             "level": record.levelname,
             "logger": record.name,
             "message": record.getMessage(),
-            "operation_id": getattr(record, "operation_id", None),
+            "operation_id": getattr(record, "operation_id", _OPERATION.get()),
             "exception": record.exc_info and self.formatException(record.exc_info),
         }
-        return json.dumps({name: value for name, value in entry.items() if value})
+        given = {name: value for name, value in entry.items() if value}
+        is_ours = "beeos" in record.name.split(".")  # others may mean anything by `summary`
+        return json.dumps({**given, **(getattr(record, "summary", {}) if is_ours else {})})
 
 
 def begin(args: argparse.Namespace) -> logging.Handler:
     """Ours is the handler of last resort, so any that a TARGET adds takes its place."""
     _given(args, "log_level")
     handler = logging.lastResort = logging.StreamHandler()
-    plain = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+    plain = _PlainFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
     handler.setFormatter(_JsonFormatter() if _given(args, "log_format") == "json" else plain)
     logging.addLevelName(TRACE, "TRACE")
     return handler
@@ -55,6 +69,22 @@ def configure(args: argparse.Namespace, target: ModuleType | None = None) -> Non
     for logger in (ours, *_loggers_of(target)) if level else ():
         if logger.level == logging.NOTSET:
             logger.setLevel(str(level).upper())
+
+
+def label_lines(args: argparse.Namespace, harness: Harness) -> None:
+    """In the JSON format, give each line that a handler logs the id of its operation."""
+    # A vendored copy of an earlier release has no `around`.
+    if _given(args, "log_format") == "json" and hasattr(harness, "around"):
+        harness.around(_labelled)
+
+
+@contextlib.contextmanager
+def _labelled(call: Call) -> Iterator[None]:
+    token = _OPERATION.set(call.operation_id)
+    try:
+        yield
+    finally:
+        _OPERATION.reset(token)
 
 
 def _given(args: argparse.Namespace, name: str) -> str | None:

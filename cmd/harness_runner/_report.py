@@ -28,7 +28,7 @@ It ends after all three, at Ctrl-C, or after ten minutes."""
 
 
 def main(args: argparse.Namespace) -> int:
-    settings = _command.settings.resolve({**_command.settings.from_environment(), **args.flags})
+    settings = _command.settings.resolve(_command.settings.from_environment(args.flags))
     if _command.holder(settings.state_dir) is not None:
         raise StateError(f"a harness is running on {settings.state_dir}; stop it before a report")
     path = Path(_command.expand(args.report))
@@ -43,7 +43,8 @@ def main(args: argparse.Namespace) -> int:
     harness.on("session/clear")(lambda call: None)
     _command.observe(harness, findings.observe, trial.hear)
     print(_STEPS, flush=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in _command.stop_signals():
+        signal.signal(number, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt), harness:
             deadline = time.monotonic() + _PATIENCE
@@ -93,11 +94,16 @@ class _Trial:
 
     def _try_history(self, prompt: Prompt) -> None:
         page = prompt.chat.history(prompt.conversation_id, limit=1)
-        newest = [row.get("offset") for row in page["messages"]] == [page.get("latest_offset")]
         if page["has_more"]:
-            self._findings.note(
-                "order of pages", True, "newest first" if newest else "oldest first"
-            )
+            # `latest_offset` may be only the page's own, so it takes two pages to tell.
+            cursor = page.get("next_cursor")
+            following = prompt.chat.history(prompt.conversation_id, cursor=cursor, limit=1)
+            offsets = [
+                int(row.get("offset", 0)) for row in (*page["messages"], *following["messages"])
+            ]
+            if len(set(offsets)) > 1:
+                order = "newest first" if offsets[0] > offsets[-1] else "oldest first"
+                self._findings.note("order of pages", True, order)
         rows = prompt.chat.messages(prompt.conversation_id, page_size=100)
         own = [row for row in rows if row["id"] == prompt.params["taskRequestMessageId"]]
         self._findings.note("prompt's own row", bool(own), shape(own))

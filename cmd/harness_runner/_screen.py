@@ -6,11 +6,13 @@ import json
 import sys
 from typing import Any
 
+from ._escapes import printable
+
 _SHOWN = 200  # characters of a tool's arguments or result
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 class Screen:
@@ -27,14 +29,17 @@ class Screen:
                 self._think(part["text"][len(before.get("text", "")) :])
             elif (index, line := _line(part)) not in self._shown:
                 self._shown.add((index, line))
-                self._break_line()
-                note(f"[updated {line}]" if before else f"[{line}]")
+                self.aside(f"[updated {line}]" if before else f"[{line}]")
         if text != self.text:
             self._end_thinking()
             # A rewritten reply starts again on a new line.
             new = text[len(self.text) :] if text.startswith(self.text) else f"\n{text}"
-            print(new, end="", flush=True)
+            print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
         self.text, self.parts = text, parts
+
+    def aside(self, line: str) -> None:
+        self._break_line()
+        note(line)
 
     def end(self) -> None:
         self._end_thinking()
@@ -45,7 +50,7 @@ class Screen:
         if more and not self._thinking:
             self._break_line()
             self._thinking, more = True, f"[thinking: {more}"
-        print(more, end="", file=sys.stderr, flush=True)
+        print(printable(more), end="", file=sys.stderr, flush=True)
 
     def _end_thinking(self) -> None:
         if self._thinking:

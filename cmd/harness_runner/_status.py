@@ -5,9 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import sys
+import textwrap
 from typing import Any
 
 from beeos import BeeOSError, _command, journal
+
+from ._escapes import printable
 
 
 def main(args: argparse.Namespace) -> int:
@@ -15,12 +19,17 @@ def main(args: argparse.Namespace) -> int:
     pid, identity = _command.holder(folder), _command.load_identity(folder)
     status: dict[str, Any] = {"state_dir": str(folder), "live": pid is not None, "pid": pid or None}
     status.update(generation=identity and identity.journalGeneration, lease=None, stats=None)
+    status["operations"] = None
     if status["live"]:
         with contextlib.suppress(BeeOSError):
-            status.update(_command.ask(folder, {"do": "status"}, 5))
+            status.update(_command.ask(folder, {"do": "status", "stacks": args.stacks}, 5))
+    if args.stacks and status["operations"] is None:
+        print("--stacks needs a live harness that runs with --relay", file=sys.stderr)
+        if sys.platform == "win32":
+            print(_command.POSIX_ONLY, file=sys.stderr)
     shown = ("operation_id", "method", "state", "tries", "note")
     status["unsettled"] = [{k: getattr(e, k) for k in shown} for e in journal.unsettled(folder)]
-    print(json.dumps(status) if args.json else _text(status))
+    print(json.dumps(status) if args.json else printable(_text(status)))
     return 0
 
 
@@ -32,7 +41,19 @@ def _text(status: dict[str, Any]) -> str:
     elif status["stats"]:
         lease = "none at the moment"
     lines = [f"folder: {status['state_dir']}", f"held by: {holder if status['live'] else 'nobody'}"]
-    lines += [f"lease: {lease}", f"unsettled: {len(status['unsettled'])}"]
+    lines.append(f"lease: {lease}")
+    if "missing" in (status["stats"] or {}):  # a harness of an earlier release does not say
+        missing = [name for name, is_missing in status["stats"]["missing"].items() if is_missing]
+        lines.append(f"missing: {', '.join(missing) or 'nothing'}")
+    if status["operations"] is not None:
+        lines.append(f"in hand: {len(status['operations'])}")
+        for each in status["operations"]:
+            line = (
+                "  {phase} {age_seconds:.1f} s {method!r} {operation_id!r} in {conversation_id!r}"
+            )
+            lines.append(line.format(**each))
+            lines += textwrap.indent(each["stack"] or "", "  ").splitlines()
+    lines.append(f"unsettled: {len(status['unsettled'])}")
     for entry in status["unsettled"]:
         line = "  {state} {method} {operation_id!r} ".format(**entry) + (entry["note"] or "")[:200]
         lines.append(line.rstrip())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import importlib
 import importlib.util
 import os
@@ -16,10 +15,8 @@ from typing import Any, Mapping
 from beeos import Harness, _command
 from beeos.errors import ConfigError
 
-# Set while a user's module is imported. These beat its own settings, in any copy of the SDK.
-imposed: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
-    "imposed", default=None
-)
+# Vendored copies of earlier releases read the overrides from this module, under this name.
+imposed = _command.settings.OVERRIDES
 
 
 def sdk_of(harness: object) -> Any:
@@ -41,9 +38,10 @@ def load_target(
 ) -> tuple[Harness, ModuleType]:
     """`settings` beat those in the module. `fresh` runs the module again if it is loaded."""
     where, _, name = (part.strip() for part in target.rpartition(":"))
-    if not (where and name):
+    is_drive = name.startswith(("\\", "/"))  # the colon of C:\bot.py
+    if not (where and name) or is_drive:
         raise ConfigError(f"TARGET {target!r} must be file.py:name or package.module:name")
-    token = imposed.set(settings)
+    token = _command.settings.OVERRIDES.set(settings)  # every copy of the SDK sees these
     try:
         module = _import(where, fresh)
         agent: Any = module
@@ -64,7 +62,7 @@ def load_target(
         harness.on_prompt(agent)
         return harness, module
     finally:
-        imposed.reset(token)
+        _command.settings.OVERRIDES.reset(token)
 
 
 def _import(where: str, fresh: bool) -> ModuleType:
