@@ -1,14 +1,17 @@
 """A Flask app that keeps its own main loop, with the agent in the background.
 
 Run it with `python examples/flask_app.py`. What you tell the agent shows at /notes.
+With FLASK_DEBUG=1, the agent starts again after each edit.
 """
 
+import contextlib
 import os
 import signal
 import sys
 from collections import deque
 
 from flask import Flask, Response, jsonify
+from werkzeug.serving import is_running_from_reloader
 
 from beeos import Harness, Prompt
 
@@ -30,6 +33,7 @@ def list_notes() -> Response:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # leave the `with`, so that it drains
-    with harness:
-        # One process holds the lease, and the reloader would start a second.
-        app.run(port=int(os.environ.get("PORT", 5000)), use_reloader=False)
+    # The reloader's parent process never sees your edits, so it must not answer.
+    is_parent = app.debug and not is_running_from_reloader()
+    with contextlib.nullcontext() if is_parent else harness:
+        app.run(port=int(os.environ.get("PORT", 5000)))

@@ -7,24 +7,18 @@ import os
 import tempfile
 
 from beeos import Harness, Prompt, keygen
-from beeos.wire import Message
+from beeos.chat import Request
 from beeos_localcloud import LocalCloud
 
 
-def clerk(prompt: Prompt) -> str:
-    a2a = prompt.gateway.a2a
-    (shouter,) = a2a.discover("Shouter")["agents"]
-    message = {"role": "user", "parts": [{"type": "text", "text": prompt.text}]}
-    task = a2a.rpc(shouter["id"], "message/send", {"message": message})["rpc"]["result"]
-    while task["state"] == "submitted" and not prompt.cancelled.wait(0.05):
-        task = a2a.get_task(task["id"])
-    return f"Shouter says: {task['result']}"
+def answer(prompt: Prompt) -> str:
+    if prompt.agent.name == "Shouter":
+        return prompt.text.upper()
+    return "Shouter says: " + prompt.gateway.a2a.ask("Shouter", prompt.text, timeout=20)
 
 
-def shouter(message: Message) -> None:
-    request = harness.chat.request(message)  # None for all else, such as Clerk's own prompts
-    if request:
-        request.answer(request.text.upper())
+def serve(request: Request) -> str:
+    return request.text.upper()
 
 
 with tempfile.TemporaryDirectory() as folder, LocalCloud() as cloud:
@@ -34,9 +28,8 @@ with tempfile.TemporaryDirectory() as folder, LocalCloud() as cloud:
         state_dir=folder,
         agents=[{"name": "Clerk"}, {"name": "Shouter", "description": "Says it louder"}],
     )
-    harness.on_prompt(clerk)
-    harness.on_message(shouter)
+    harness.on_prompt(answer)
+    harness.on_request(serve)
     with harness:
-        cloud.wait_until(lambda: cloud.agents)
-        harness.realtime.wait(20)
-        print(cloud.prompt("hello").wait().text)
+        harness.realtime.wait(20)  # requests arrive on this socket
+        print(cloud.prompt("hello", agent="Clerk").wait().text)

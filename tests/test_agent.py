@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from beeos import Key, Transport, backoff, delivery, lease
-from beeos._threads import Stop
+from beeos._runtime.threads import WatchedEvent
 from beeos.chat import _draft
 from beeos.errors import ConfigError
 from beeos.harness import _operation
@@ -102,7 +102,8 @@ def test_no_part_is_left_streaming(cloud, end):
     prompt = cloud.prompt("hi")
     cloud.wait_until(lambda: len(prompt.reply.get("parts", ())) == 2)
     {"cancel": lambda: cloud.cancel(prompt), "fence": cloud.fence_lease, "refusal": list}[end]()
-    assert states(prompt.wait()) == [("tool_use", "done"), ("thinking", "done")]
+    ended = [("tool_use", "done"), ("thinking", "done"), ("tool_result", None)]
+    assert states(prompt.wait()) == ended
 
 
 def test_attach_takes_what_people_have(cloud, tmp_path, stack):
@@ -187,7 +188,7 @@ class Awaitable:
 def test_every_place_that_takes_a_callback_refuses_an_async_one(harness, transport, wrong):
     client, url = harness.gateway, "http://127.0.0.1:9"
     for take in (
-        harness.on_prompt, harness.on_message, harness.realtime.on_gap, harness.terminal.on_state,
+        harness.on_message, harness.realtime.on_gap, harness.terminal.on_state,
         harness.canvas.on_frame, harness.canvas.on_text, harness.lease.on_change,
         harness.lease.on_starvation, backoff.retry,
         lambda f: Key(bytes(32), f),
@@ -251,7 +252,9 @@ def test_chat_shows_and_sends_all_of_it(tmp_path):
 @pytest.mark.parametrize("outcome", ["cancelled", "outcome_unknown"])
 def test_an_upload_that_is_cut_is_no_failure_of_the_handler(cloud, monkeypatch, caplog, outcome):
     # The upload can hear of a Stop or a lost lease before `cancelled` is set.
-    monkeypatch.setattr(_operation, "Stop", type("Late", (Stop,), {"set": lambda _: None}))
+    monkeypatch.setattr(
+        _operation, "WatchedEvent", type("Late", (WatchedEvent,), {"set": lambda _: None})
+    )
     harness = cloud.serve(lambda prompt: prompt.reply.attach(b"data", name="a") and None)
     stuck = cloud.inject("storagePut", status=503, times=math.inf)
     prompt = cloud.prompt("hi")
@@ -282,3 +285,16 @@ def test_a_proxy_that_answers_for_the_storage_costs_no_file(cloud, step, answer)
     assert cloud.read_file(part["url"]) == b"<the file>" and fault.hits == 2
     cloud.inject(step, status=answer[0], body=answer[1], times=99)
     assert cloud.prompt("", files={"a": b"<the file>"}).wait().outcome == "failed"
+
+
+def test_a_tool_shows_its_arguments_and_result_as_they_were_at_the_call(cloud):
+    def answer(prompt):
+        arguments, hits = {"terms": ["bees"]}, [1]
+        with prompt.reply.tool("search", arguments) as tool:
+            arguments["terms"].append(object())
+            tool.result(hits)
+            hits.append("secret")
+
+    cloud.serve(answer)
+    use, result = cloud.prompt("hi").wait().reply["parts"]
+    assert (use["arguments"], result["content"]) == ({"terms": ["bees"]}, [1])
