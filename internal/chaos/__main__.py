@@ -11,20 +11,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Iterator
 
 from beeos._command import holder
 from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
 
-from .checker import file_for, violations
+from .checker import file_for, stop_violations, violations, wait_for_stop
+from .stops import GAPS, Stops
+from .unfairness import KINDS, WORKERS, Unfairness
 from .usage import Usage
 
 _HERE = Path(__file__).resolve().parent
 _IN_FLIGHT = 150
 _STALL = 120  # seconds without progress before the run is judged as it stands
+_TIME_TO_STAND_BY = 1.0
 _PATCH = "runtimeConversationMessagePatch"
 _PAGE = b"<html>This is not Cloud</html>"
 _REQUEST_FAULTS: dict[str, dict[str, Any]] = {
@@ -40,6 +43,10 @@ _REQUEST_FAULTS: dict[str, dict[str, Any]] = {
     "empty 200": {"status": 200, "body": b""},
     **{f"proxy page {n}": {"status": n, "body": _PAGE} for n in (200, 302, 403, 404, 522)},
 }
+_LASTING = ["outage", "long Retry-After", "busy conversation"]
+_RESTARTS = ["drain", "kill -9", "takeover"]
+_STAGED_STOPS = {f"Stop in a {kind}": kind for kind in [*_RESTARTS, *GAPS]}
+_HARDSHIPS = [*_STAGED_STOPS, *_LASTING, *KINDS, *_LASTING]  # spread evenly over a run
 _LARGEST_REQUEST = 100_000  # less than the SDK's own patches, so that it meets a 413
 
 
@@ -50,6 +57,10 @@ class Storm:
         self.operations: list[Operation] = []
         self.upheavals: Counter[str] = Counter()
         self.usage = Usage()
+        self.has_finished = False
+        self.unfairness = Unfairness(cloud, self.operations, args.bound)
+        self.stops = Stops(cloud, self.operations, args.bound, self._random)
+        self.outages: list[tuple[float, float]] = []  # from when to when no reply could be ended
         self._to_come: list[str] = []
         self._standby: subprocess.Popen[bytes] | None = None
         self.faults = {
@@ -61,24 +72,44 @@ class Storm:
         )
 
     def run(self, count: int) -> None:
+        kinds = self._args.hardship or _HARDSHIPS
+        due = {math.ceil((n + 0.5) * count / len(kinds)): kind for n, kind in enumerate(kinds)}
+        last_kill = int(count * (1 - self._args.endure))
         self._runner = self._start()
         try:
             with contextlib.suppress(TimeoutError):
                 for number in range(1, count + 1):
                     self._wait_for_backlog(_IN_FLIGHT)
                     self._send()
+                    self.stops.press_due()
+                    may_kill = number <= last_kill
+                    if number == last_kill + 1:
+                        self._warm_up([kind for kind in kinds if kind in KINDS])
                     if number % self._args.every == 0 and number > _IN_FLIGHT:
-                        self._upheaval(may_kill=number < count * (1 - self._args.endure))
-                    if number % (count // 6) == count // 12:
-                        self._hardship(number // (count // 6))
-                for left in range(_IN_FLIGHT, -1, -1):
-                    self._wait_for_backlog(left)
+                        self._upheaval(may_kill=may_kill)
+                    elif number % self._args.every == self._args.every // 2:
+                        self._gap()
+                    kind = due.get(number)
+                    if kind and (may_kill or _STAGED_STOPS.get(kind) not in _RESTARTS):
+                        self._hardship(kind, number)
+                self.stops.press_planned()
+                self._drain()
+                self.has_finished = True
         finally:
             for process in filter(None, (self._standby, self._runner)):
                 _kill(process)
 
+    def _warm_up(self, kinds: list[str]) -> None:
+        """A crowd fills the pools. Only what a later one adds to that is growth."""
+        for kind in kinds:
+            self._hardship(kind, 0)
+
+    def _drain(self) -> None:
+        for left in range(len(self._cloud._operations.pending), -1, -1):
+            self._wait_for_backlog(left)
+
     def _wait_for_backlog(self, most: int) -> None:
-        self._cloud.wait_until(lambda: len(self._cloud._operations.pending) <= most, _STALL)
+        _poll(lambda: len(self._cloud._operations.pending) <= most)
 
     def _send(self) -> None:
         cloud, pick = self._cloud, self._random
@@ -99,9 +130,13 @@ class Storm:
         elif pick.random() < 0.03 and operation.record["method"] == "session/prompt":
             self.operations.append(cloud.cancel(operation))
             self.upheavals["cancel"] += 1
+        elif pick.random() < 0.05 and operation.record["method"] == "session/prompt":
+            self.stops.plan(operation, _IN_FLIGHT)
+        elif pick.random() < 0.02:
+            self.stops.plan(self.stops.long_prompt(), 2 * _IN_FLIGHT)
 
     def _upheaval(self, *, may_kill: bool) -> None:
-        allowed = ["fence", "expiry", *["kill -9"] * may_kill]
+        allowed = ["fence", "expiry", *["kill -9", "drain"] * may_kill]
         self._to_come = [kind for kind in self._to_come if kind in allowed]
         if not self._to_come:  # dealt like cards, so that a short run meets each kind too
             self._to_come = allowed
@@ -109,23 +144,55 @@ class Storm:
         kind = self._to_come.pop()
         if not may_kill:
             self.usage.sample(self._runner.pid)
-        if kind == "kill -9":
-            _kill(self._runner)
-            if self._standby:
-                kind, self._runner, self._standby = "takeover", self._standby, None
-            else:
-                self._runner, folder = self._start(), self._cloud.state_dir
-                self._cloud.wait_until(lambda: holder(folder) == self._runner.pid, _STALL)
-                self._standby = self._start("--standby")
-        else:
+        if kind in ("fence", "expiry"):
             self._cloud.fence_lease() if kind == "fence" else self._cloud.expire_lease()
+            self.stops.press_planned(0.3)
+        else:
+            kind = "takeover" if kind == "kill -9" and self._standby else kind
+            needs_standby = kind == "kill -9" or (kind == "drain" and self._standby)
+            with self._trouble(kind):
+                self.stops.press_planned(1 if kind == "drain" else 0.3)  # a drain waits for them
+            if needs_standby:  # so that every second kill is a takeover
+                self._standby = self._start("--standby")
         self.upheavals[kind] += 1
 
-    def _hardship(self, number: int) -> None:
+    def _gap(self) -> None:
+        kind = self._random.choice(GAPS)
+        self.stops.open_gap(kind)
+        self.stops.press_planned(0.3)
+        self.upheavals[kind] += 1
+
+    @contextlib.contextmanager
+    def _trouble(self, kind: str) -> Iterator[None]:
+        """Open a gap, or end the runner. After the body, another runner has taken its place."""
+        if kind in GAPS:
+            self.stops.open_gap(kind)
+            yield
+            return
+        if kind == "takeover" and not self._standby:
+            self._standby = self._start("--standby")
+            time.sleep(_TIME_TO_STAND_BY)
+        elif kind == "kill -9" and self._standby:
+            _kill(self._standby)
+            self._standby = None
+        self._runner.terminate() if kind == "drain" else _kill(self._runner)
+        yield
+        _poll(lambda: self._runner.poll() is not None)
+        self._runner, self._standby = self._standby or self._start(), None
+        _poll(lambda: holder(self._cloud.state_dir) == self._runner.pid)
+
+    def _hardship(self, kind: str, number: int) -> None:
         """What lasts long, and must cost no handler its text."""
         cloud, seconds = self._cloud, self._args.outage
-        kind = ("outage", "long Retry-After", "busy conversation")[number % 3]
         self.upheavals[kind] += 1
+        self.stops.press_planned()
+        if kind in _STAGED_STOPS:
+            self.stops.stage(lambda: self._trouble(_STAGED_STOPS[kind]), _STALL)
+            return
+        if kind in KINDS:
+            self._drain()
+            self.unfairness.strike(kind, _STALL)
+            return
         if kind == "busy conversation":
             self.operations += [
                 cloud.prompt("2 0.01 0 plain -", conversation_id="busy") for _ in range(100)
@@ -133,7 +200,9 @@ class Storm:
             return
         self._wait_for_backlog(_IN_FLIGHT)
         if kind == "outage":
-            cloud.outage(_PATCH, seconds)
+            began = time.monotonic()
+            cloud.inject(_PATCH, status=503, times=math.inf, when=lambda r: r.at < began + seconds)
+            self.outages.append((began, began + seconds))
         else:
             wait = {"Retry-After": str(seconds)}
             cloud.inject(
@@ -145,12 +214,28 @@ class Storm:
 
     def _start(self, *flags: str) -> subprocess.Popen[bytes]:
         own = {"CHAOS_STARTS": str(self._folder / "starts"), "CHAOS_WITHOUT": self._args.without}
-        command = [sys.executable, str(_HERE.parents[1] / "cmd" / "harness_runner"), "run"]
-        command += [f"{_HERE / 'agent.py'}:harness", "--renew-interval", "0.3", "--workers", "16"]
-        command += flags
+        command = [sys.executable, str(self._args.checkout / "cmd" / "harness_runner"), "run"]
+        command += [f"{_HERE / 'agent.py'}:harness", "--renew-interval", "0.3"]
+        command += ["--workers", str(WORKERS), *flags]
         with open(self._folder / "log", "ab") as log:
             env = {**os.environ, **self._cloud.environment, **own}
             return subprocess.Popen(command, env=env, stderr=log)
+
+
+def _poll(condition: Callable[[], bool]) -> None:
+    """Unlike the local cloud's own wait, this does not wake at each of its changes."""
+    deadline = time.monotonic() + _STALL
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.01)
+
+
+def _read_starts(path: Path) -> dict[str, list[float]]:
+    starts = defaultdict(list)
+    for operation_id, at in map(str.split, path.read_text().splitlines()):
+        starts[operation_id].append(float(at))
+    return starts
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
@@ -163,26 +248,56 @@ def main() -> int:
     parser.add_argument("--operations", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--every", type=int, default=100, help="operations between upheavals")
-    parser.add_argument("--without", choices=["journal", "fence"], default="", help="sabotage")
+    parser.add_argument(
+        "--without", choices=["journal", "fence", "fairness", "stops"], default="", help="sabotage"
+    )
     parser.add_argument("--outage", type=float, default=35, help="seconds that an outage lasts")
     parser.add_argument(
         "--endure", type=float, default=0, help="the last share of the run, with no kill (Linux)"
     )
+    parser.add_argument(
+        "--bound",
+        type=float,
+        default=20,
+        help="seconds that a Stop or a well conversation may wait",
+    )
+    parser.add_argument(
+        "--checkout", type=Path, default=_HERE.parents[1], help="whose SDK and command to run"
+    )
+    parser.add_argument(
+        "--hardship",
+        action="append",
+        choices=[*_STAGED_STOPS, *_LASTING, *KINDS],
+        help="bring only these",
+    )
     args = parser.parse_args()
+    if not (args.checkout / "cmd" / "harness_runner").is_dir():
+        parser.error(f"--checkout: {args.checkout} has no cmd/harness_runner")
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with Testbed(folder, lease_ttl=4, redelivery_after=1.5) as cloud:
+        with Testbed(
+            folder, lease_ttl=4, redelivery_after=1.5, realtime_history=False, realtime_token_ttl=5
+        ) as cloud:
             storm = Storm(cloud, folder, args)
             storm.run(args.operations)
-            starts = Counter((folder / "starts").read_text().split())
-            found = [*violations(cloud, storm.operations, starts), *storm.usage.violations()]
+            starts = _read_starts(folder / "starts")
+            stops, waits = storm.stops.pressed, [0.0]
+            found = [*violations(cloud, storm.operations, starts, stops), *storm.usage.violations()]
+            found += storm.unfairness.violations
+            for prompt in (each for each in storm.operations if each.id in stops):
+                stopped = stops[prompt.id]
+                waits.append(wait_for_stop(prompt, stopped, storm.outages))
+                found += stop_violations(prompt, stopped, starts[prompt.id], waits[-1], args.bound)
         log = (folder / "log").read_text()
     found += [("no crash", log[log.index("Traceback") :][:6000])] if "Traceback" in log else []
-    found += [("no stall", "the run ended early")] * (len(storm.operations) < args.operations)
+    found += [("no stall", "the run ended early")] * (not storm.has_finished)
     print(f"seed {args.seed}: {len(storm.operations)} operations, {time.monotonic() - began:.0f} s")
     print("outcomes:", dict(Counter(operation.outcome for operation in storm.operations)))
     print("faults:", {**{k: fault.hits for k, fault in storm.faults.items()}, **storm.upheavals})
+    print("seconds that witnesses waited:", storm.unfairness.waits)
+    late = max((at - stops[name] for name in stops for at in starts[name]), default=0)
+    print(f"Stops: {len(stops)}; slowest {max(waits):.1f} s; latest start {late:+.2f} s after one")
     if storm.usage.samples:
         print("usage:", storm.usage.change())
     for guarantee, problem in found[:10]:

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import contextvars
 import math
 import os
+import threading
 import time
-from typing import Any, Iterator
+import zlib
+from functools import partial
+from typing import Any, AsyncIterator, Callable, Iterator
 from unittest import mock
 
 from beeos import BeeOSError, Call, Harness, Prompt, backoff
 
 _starts = os.open(os.environ["CHAOS_STARTS"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 harness = Harness.from_env(fenced_retry=backoff.BackoffPolicy(math.inf, 20, 200, 2))
+# An older release, run with --checkout, has no async handlers. They came with `on_request`.
+_TAKES_ASYNC = hasattr(harness, "on_request")
 
 
 def _begin(call: Call) -> str:
-    os.write(_starts, f"{call.operation_id}\n".encode())
+    os.write(_starts, f"{call.operation_id} {time.monotonic()}\n".encode())
     return harness.lease.current().runtime_epoch
 
 
@@ -31,36 +38,85 @@ def _return_file(prompt: Prompt) -> Any:
 _EXTRAS = {"history": _recall, "file": _return_file}
 
 
+def _is_async(call: Call) -> bool:
+    """For a third of the operations, and the same ones after a restart."""
+    return _TAKES_ASYNC and zlib.crc32(call.operation_id.encode()) % 3 == 0
+
+
 @harness.on_prompt
-def answer(prompt: Prompt) -> Iterator[str]:
+def answer(prompt: Prompt) -> Iterator[str] | AsyncIterator[str]:
     epoch = _begin(prompt)
-    pieces, pause, size, extra, _ = prompt.text.split()
+    count, pause, size, extra, _ = prompt.text.split()
+    if _WITHOUT == "fairness":
+        with _one_at_a_time:
+            prompt.reply.set_body("<")
+            prompt.reply.flush()
+            prompt.reply.set_body("")
+    pieces = [f"<{epoch}:{number}é🐝>" + "." * int(size) for number in range(int(count))]
+    write = _write_async if _is_async(prompt) else _write
+    return write(prompt, epoch, pieces, float(pause), extra)
+
+
+def _write(
+    prompt: Prompt, epoch: str, pieces: list[str], pause: float, extra: str
+) -> Iterator[str]:
     if extra != "plain":
         with prompt.reply.tool(extra) as tool:
             prompt.reply.think(prompt.text)
             tool.result(_EXTRAS[extra](prompt))
-    for number in range(int(pieces)):
-        yield f"<{epoch}:{number}é🐝>" + "." * int(size)
-        time.sleep(float(pause))  # like old code, it never looks at `cancelled`
-    if float(pause):
-        with contextlib.suppress(BeeOSError):
-            harness.chat.send(prompt.conversation_id, f"<{epoch}:aside>", type="aside")
+    for piece in pieces:
+        yield piece
+        time.sleep(pause)  # like old code, it never looks at `cancelled`
+    if pause:
+        _send_aside(prompt, epoch)
+
+
+async def _write_async(
+    prompt: Prompt, epoch: str, pieces: list[str], pause: float, extra: str
+) -> AsyncIterator[str]:
+    if extra != "plain":
+        with prompt.reply.tool(extra) as tool:
+            prompt.reply.think(prompt.text)
+            tool.result(await _to_thread(_EXTRAS[extra], prompt))
+    for piece in pieces:
+        yield piece
+        await asyncio.sleep(pause)
+    if pause:
+        await _to_thread(_send_aside, prompt, epoch)
+
+
+def _send_aside(prompt: Prompt, epoch: str) -> None:
+    with contextlib.suppress(BeeOSError):
+        harness.chat.send(prompt.conversation_id, f"<{epoch}:aside>", type="aside")
+
+
+async def _to_thread(function: Callable[..., Any], *args: Any) -> Any:
+    """`asyncio.to_thread`, which Python 3.8 lacks."""
+    work = partial(contextvars.copy_context().run, function, *args)
+    return await asyncio.get_running_loop().run_in_executor(None, work)
 
 
 @harness.on("cron/run")
 @harness.on("models/list", idempotent=True)
 def echo(call: Call) -> Any:
     _begin(call)
+    if _is_async(call):
+        return asyncio.sleep(call.params["pause"], result=call.params)
     time.sleep(call.params["pause"])
     return call.params
 
 
 # These break the SDK on purpose, to show that the checker notices.
 _WITHOUT = os.environ.get("CHAOS_WITHOUT")
+_one_at_a_time = threading.Lock()  # without fairness, it is held through a call to Cloud
 if _WITHOUT == "journal":
     from beeos.journal._store import Journal
 
     mock.patch.multiple(Journal, find=lambda *_: None, begin=lambda *_, **__: True).start()
+elif _WITHOUT == "stops":
+    from beeos.harness._missed_stops import MissedStops
+
+    mock.patch.object(MissedStops, "_read_rows", lambda *_: None).start()
 elif _WITHOUT == "fence":
     from beeos._net.scope import Pinned
     from beeos.delivery._intake import Intake

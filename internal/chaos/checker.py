@@ -1,18 +1,25 @@
-"""The four guarantees, judged from Cloud's records and the handlers' own notes alone."""
+"""The five guarantees, judged from Cloud's records and the handlers' own notes alone."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from typing import Any, Iterator, Sequence
+import time
+from collections import defaultdict
+from typing import Any, Iterator, Mapping, Sequence
 
 from beeos_localcloud import LocalCloud, Operation
+from beeos_localcloud._chat import _ENDINGS
 
+LATE = "late"  # the last word of a prompt that is sent past its deadline
+NEWS_IN_FLIGHT = 2.0  # seconds; a handler may still begin this soon after its Stop
 _SIGNATURE = re.compile(r"<(\d+):")
 
 
 def violations(
-    cloud: LocalCloud, operations: Sequence[Operation], starts: Counter[str]
+    cloud: LocalCloud,
+    operations: Sequence[Operation],
+    starts: Mapping[str, list[float]],
+    stops: Mapping[str, float],
 ) -> Iterator[tuple[str, str]]:
     """Each as its guarantee and a description."""
     cancels = (each for each in operations if each.record["method"] == "session/cancel")
@@ -24,19 +31,45 @@ def violations(
             for guarantee, problem in _of_parts(cloud, operation, before):
                 yield guarantee, f"{operation.id}: {problem}"
             before.append(operation)
-        # Only a cancel, or a delivery that came again after a loss, excuses an unfinished handler.
+        # Only a cancel, a deadline or a second delivery after a loss excuses an unfinished handler.
         excused = {
-            "cancelled": operation.params.get("taskRequestMessageId") in cancelled,
+            "cancelled": operation.params.get("taskRequestMessageId") in cancelled
+            or operation.id in stops,
+            "expired": "parts" in operation.params and _said(operation).endswith(LATE),
             "outcome_unknown": len(operation._ledger.grants) > 1,
         }
         if not excused.get(str(operation.outcome), operation.outcome in ("succeeded", None)):
             yield "whole text", f"{operation.id} kept its lease, but ended as {operation.response}"
-        for guarantee, problem in _of_operation(operation, starts[operation.id]):
+        for guarantee, problem in _of_operation(operation, len(starts.get(operation.id, []))):
             yield guarantee, f"{operation.record['method']} {operation.id}: {problem}"
     for conversation_id in cloud._chat.conversations:
         for row in cloud.messages(conversation_id):
             if row["type"] == "aside" and _epochs(row["content"]) != {row["runtime_epoch"]}:
                 yield "fence", f"{row['content']} was sent under epoch {row['runtime_epoch']}"
+
+
+def stop_violations(
+    prompt: Operation, stopped: float, starts: Sequence[float], wait: float, bound: float
+) -> Iterator[tuple[str, str]]:
+    late = max(starts, default=stopped) - stopped
+    if late > NEWS_IN_FLIGHT:
+        yield "stopped before start", f"{prompt.id} began {late:.1f} s after its Stop"
+    if wait > bound:
+        yield "stopped in time", f"{prompt.id} stayed open for {wait:.1f} s after its Stop"
+
+
+def wait_for_stop(
+    prompt: Operation, stopped: float, outages: Sequence[tuple[float, float]]
+) -> float:
+    """The seconds that a stopped reply stayed open while a process could have ended it.
+
+    Cloud hands a delivery only to a live process with the lease, so its last one starts the clock.
+    """
+    endings = (each["at"] for each in prompt._reply.patches if each.get("state") in _ENDINGS)
+    ended: float = next(endings, time.monotonic())
+    deliveries = [at for at in prompt._ledger.handed_out if at < ended]
+    returns = [end for start, end in outages if start < ended]
+    return max(0, ended - max([stopped, *deliveries, *returns]))
 
 
 def _of_operation(operation: Operation, starts: int) -> Iterator[tuple[str, str]]:

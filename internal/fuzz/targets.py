@@ -56,7 +56,7 @@ class _Shown:
     def result(self, *values: Any, **options: Any) -> None:
         assert values
 
-    set_arguments = attach = result
+    set_name = set_arguments = attach = result
 
 
 def acp(data: bytes) -> object:
@@ -65,7 +65,7 @@ def acp(data: bytes) -> object:
     again = [each for half in (data[:middle], data[middle:]) for each, _ in halved.feed(half)]
     assert repr(messages) == repr(again)  # however the pipe cuts it
     reply: Any = _Shown()
-    mirror = Mirror(reply)
+    mirror = Mirror(reply, {})
     for message in messages:
         params = message.get("params")
         answer = {"id": message.get("id"), "result": _protocol.permission(params, "reject_once")}
