@@ -40,7 +40,7 @@ def main() -> None:
 
 def _row(label: str, medians: dict[str, float]) -> str:
     cells = [_shown(medians[name]) if name in medians else "" for name in CLIENTS]
-    both = "tuned" in medians and "ours" in medians
+    both = "tuned" in medians and medians.get("ours")
     ratio = f"{medians['tuned'] / medians['ours']:.2f}" if both else ""
     return f"| {' | '.join([label, *cells, ratio])} |"
 

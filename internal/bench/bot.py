@@ -9,15 +9,32 @@ from urllib.parse import quote
 
 ROOT = "/api/v1/runtime"
 RESPONSE = {"outcome": "succeeded", "result": {"stopReason": "end_turn"}}
+TOKEN, TOKENS_A_SECOND = "piece é ", 50
 
 
 def pieces(text: str) -> Iterator[str]:
     if text == "stamp":
         yield repr(time.monotonic())
         time.sleep(0.01)  # as a model would, so that the piece is sent before the ending
+    elif text.startswith("model "):
+        yield from _model(*map(int, text.split()[1:]))
     else:
         for _ in range(int(text)):
-            yield "piece é "
+            yield TOKEN
+
+
+def _model(count: int, rate: int = TOKENS_A_SECOND) -> Iterator[str]:
+    """Tokens that fall due on a fixed schedule, however late the last one was taken.
+
+    The first is the moment at which the schedule began, so each one's lag can be told later.
+    """
+    began = time.monotonic()
+    yield f"{began!r} "
+    for number in range(1, count):
+        early = began + number / rate - time.monotonic()
+        if early > 0:
+            time.sleep(early)
+        yield TOKEN
 
 
 def lifecycle(

@@ -18,6 +18,7 @@ from beeos_localcloud._testbed import Testbed
 
 from .features import acp, features
 from .stage import Figures, running
+from .turns import crowd, newcomer, turns
 
 CLIENTS = ("ours", "tuned", "default", "floor")
 
@@ -176,6 +177,12 @@ def _socket(kind: str, cloud: Testbed, name: str) -> Figures:
 
 
 MEASURES: dict[str, tuple[Callable[[Testbed, str], Figures], tuple[str, ...]]] = {
+    "turn8": (partial(turns, 8), ("ours", "tuned")),
+    "turn30": (partial(turns, 30), ("ours", "tuned")),
+    "turn200": (partial(turns, 200), ("ours", "tuned")),
+    "turn1000": (partial(turns, 1000), ("ours",)),
+    "newcomer": (newcomer, ("ours",)),
+    "crowd": (crowd, ("ours",)),
     "prompt": (prompt, CLIENTS),
     "consumer": (consumer, CLIENTS),
     "stream": (stream, CLIENTS),

@@ -9,7 +9,7 @@ import threading
 from typing import Iterator
 
 from beeos import Harness, Prompt, delivery
-from beeos._face import core_of
+from beeos._runtime.face import core_of
 from beeos.wire import Delivery
 
 from . import bot
@@ -38,7 +38,7 @@ if sys.argv[1] == "acp":
     os.execv(sys.executable, [*command, "--acp", os.environ["BENCH_AGENT"]])
 harness = Harness.from_env()
 if sys.argv[1] == "consumer":
-    with harness.lease, delivery.Consumer(core_of(harness).parts.transport, harness.lease, respond):
+    with harness.lease, delivery.Consumer(core_of(harness).setup.transport, harness.lease, respond):
         threading.Event().wait()
 harness.on_prompt(use_features if sys.argv[1] == "features" else lambda p: bot.pieces(p.text))
 harness.run()

@@ -1,7 +1,8 @@
 """A harness on beeos-cloud-harness-sdk, which has no run loop or chat client of its own.
 
-Tuned: one shared httpx client, 8 slots, batched acks. Default: the SDK's own consumer and
-clients, and an ack for each delivery. In both the bot runs in a thread, one patch to a piece.
+Tuned: one shared httpx client, as many slots as we have workers, batched acks. Default: the SDK's
+own consumer and clients, and an ack for each delivery. In both the bot runs in a thread, one patch
+to a piece.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import asyncio
 import os
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +21,8 @@ from beeos_cloud_harness_sdk import gateway, identity, lease_http, registration
 from beeos_cloud_harness_sdk.runtime_delivery_port import create_runtime_delivery_port
 
 from . import bot
+
+SLOTS = int(os.environ.get("BEEOS_WORKERS", "8"))
 
 
 class Peer:
@@ -107,7 +111,7 @@ class Peer:
                     [first, *(done.get_nowait() for _ in range(done.qsize()))]
                 )
 
-        await asyncio.gather(read(), acknowledge(), *(work() for _ in range(8)))
+        await asyncio.gather(read(), acknowledge(), *(work() for _ in range(SLOTS)))
 
     async def run_default(self) -> None:
         async def on_delivery(item: Any, consumer: Any) -> None:
@@ -119,6 +123,7 @@ class Peer:
 
 
 async def main(tuned: bool) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(SLOTS))
     peer = Peer(httpx.AsyncClient(timeout=30) if tuned else None)
     await peer.coordinator.start()
     await (peer.run_tuned() if tuned else peer.run_default())
