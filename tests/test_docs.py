@@ -15,7 +15,7 @@ from beeos import _command
 from beeos.harness import _health, _settings
 from beeos.wire._routes import ROUTES
 from harness_runner import _cli
-from support import PATIENCE, ROOT, TESTDATA, runner
+from support import PATIENCE, ROOT, TESTDATA, posix_only, runner
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 
@@ -41,7 +41,8 @@ def saved(tmp_path, monkeypatch):
 
 def test_every_page_with_code_has_a_test_below():
     tested = {"README.md", "try-it.md", "handlers.md", "clients.md", "testing.md", "real-agent.md"}
-    tested |= {"settings.md", "guarantees.md", "vendoring.md", "api.md"}
+    tested |= {"settings.md", "guarantees.md", "vendoring.md", "api.md", "several-agents.md"}
+    tested |= {"frameworks.md"}
     tested |= {"several-processes.md"}  # in test_processes.py
     assert {page for page in PAGES if code(page)} == tested
 
@@ -64,6 +65,20 @@ def test_every_page_opens_on_code_and_every_command_parses():
         assert all(_cli._parser().parse_args(words).command for words in commands(page))
 
 
+def test_several_agents(saved, cloud):
+    saved("several-agents.md")
+    cloud.serve("bot.py:harness")
+    assert cloud.prompt("hi", agent="Clerk").wait().text == "HI"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 9), reason="asyncio.to_thread needs 3.9")
+def test_an_async_handler(saved, cloud):
+    saved("frameworks.md")
+    cloud.serve("bot.py:harness")
+    assert cloud.prompt("hi").wait().text == "We have had 0 turns."
+
+
+@posix_only("tr")
 def test_trying_it(saved):
     saved("try-it.md")
     assert runner(*commands("try-it.md")[0], input="hi").stdout == "You said: hi\n"
@@ -79,6 +94,7 @@ def test_checking_and_going_live(saved, cloud, spawn, page):
     assert cloud.prompt("hi").wait().text == "You said: hi"
 
 
+@posix_only("sleep program")
 def test_the_readmes_chat_is_real(saved, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "ignore:Python 3.8")  # cryptography's notice of its age
     saved("real-agent.md")
@@ -120,6 +136,7 @@ def test_handlers(saved, cloud):
     assert cloud.call("skills/install", {"name": "x"}).wait().result == {"installed": "x"}
 
 
+@posix_only("sleep program")
 def test_a_real_agent(saved, cloud):
     saved("real-agent.md")
     assert len([line for line in code("real-agent.md").splitlines() if line]) <= 20
@@ -162,10 +179,12 @@ def test_the_tables_are_complete():
 def test_names_and_links_lead_somewhere(page, harness):
     clients = {name: getattr(harness, name) for name in ("chat", "gateway")}
     call = SimpleNamespace(files=harness.gateway.operation("id"), conversation_id="c", **clients)
-    names = SimpleNamespace(**{**vars(beeos), "harness": harness, "call": call})
+    public = {name: getattr(beeos, name) for name in beeos.__all__}
+    names = SimpleNamespace(**{**public, "harness": harness, "call": call})
     roots = "|".join(["harness", "call", *beeos.__all__])
     for name in re.findall(rf"`((?:{roots})(?:\.\w+)+)[`(]", read(page)):
-        assert name == "journal.sqlite3" or operator.attrgetter(name)(names)
+        is_file = name == "journal.sqlite3" or (ROOT / "beeos" / name).is_file()
+        assert is_file or operator.attrgetter(name)(names)
     for module in re.findall(r"`(\w+/_?\w+\.py)`", read(page)) if "assum" in page else ():
         assert (ROOT / "beeos" / module).exists()
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", read(page)):
