@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip -q
 INTERNAL := PYTHONPATH=internal $(BIN)/python -m
 
-.PHONY: help demo test opencode floors lint golden chaos fuzz interop installs bench bundle clean
+.PHONY: help demo test opencode agents node22 floors lint golden surface chaos fuzz windows interop installs bench bundle zipapp clean
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -20,20 +20,44 @@ opencode: .tools/opencode-1.19.5 ## install the real agent that tests/test_openc
 	npm install --silent --ignore-scripts --no-save --prefix .tools opencode-ai@$*
 	@touch $@
 
+AGENTS := .tools/gemini-cli-0.72.0 .tools/claude-agent-acp-0.49.0 .tools/codex-acp-2.13.0
+NPM_INSTALL := npm install --silent --ignore-scripts --no-save --prefix
+agents: node22 opencode $(AGENTS) $(VENV)/.dev ## run one matrix on four real coding agents (Linux, Node 22)
+	unshare -rn sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/python -m pytest -n 4 -rP tests/real_agents.py $(ARGS)
+node22:
+	@node -e 'process.exit(+(parseInt(process.versions.node) < 22))' 2>/dev/null || \
+		{ echo "The agents need Node 22 or later. Found: $$(node --version 2>/dev/null || echo none)" >&2; exit 1; }
+.tools/gemini-cli-%: | node22
+	$(NPM_INSTALL) .tools/gemini-cli @google/gemini-cli@$*
+	@touch $@
+.tools/claude-agent-acp-%: | node22
+	$(NPM_INSTALL) .tools/claude-agent-acp @agentclientprotocol/claude-agent-acp@$*
+	@touch $@
+.tools/codex-acp-%: | node22
+	$(NPM_INSTALL) .tools/codex-acp @agentclientprotocol/codex-acp@$*
+	@touch $@
+
 # The oldest libraries that are supported, which are Ubuntu 22.04's. The tests that are left out
 # need tools that do not install beside them.
 FLOORS := requests==2.25.1 urllib3==1.26.5 websocket-client==1.2.3 pynacl==1.5.0 typing-extensions==4.1.0
 floors: $(VENV)/.floors ## run the tests on the oldest libraries (give it a VENV of its own)
 	$(BIN)/python -m pytest -n 3 --ignore tests/test_examples.py --ignore tests/test_chaos.py \
-		--ignore tests/test_structure.py -k 'not official_client' $(ARGS)
+		--ignore tests/test_openai_bot.py --ignore tests/test_structure.py -k 'not official_client' $(ARGS)
 
-lint: $(VENV)/.dev ## run ruff and strict mypy
+# Windows never runs these, or is refused before it does.
+POSIX_ONLY := terminal/_pty|harness/_relay|_runtime/forks|_child/_posix|internal/bench
+lint: $(VENV)/.dev ## run ruff, and strict mypy for Linux, macOS and Windows
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform linux
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent --exclude '$(POSIX_ONLY)'
 
 golden: $(VENV)/.dev ## rewrite testdata/golden from what the code sends; review the diff
 	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -q tests/test_wire.py tests/test_routes.py tests/test_contract.py tests/test_terminal_frames.py
+
+surface: $(VENV)/.dev ## add new public names to testdata/golden/surface.txt; review the diff
+	$(BIN)/python tests/surface.py
 
 chaos: $(VENV)/.dev ## check the guarantees over 10,000 operations under faults (ARGS=--help)
 	$(INTERNAL) chaos $(ARGS)
@@ -42,10 +66,15 @@ fuzz: $(VENV)/.dev ## run atheris on each of our own parsers, for a minute each
 	$(PIP) install atheris
 	for target in terminal turns acp relay; do $(INTERNAL) fuzz $$target 60 || exit; done
 
+windows: .tools/windows/python ## run the tests on Windows' CPython under wine (needs wine and micromamba)
+	bash -o pipefail -c '"$$@" </dev/null 2>&1 | cat' - $< -m pytest -n 3 $(ARGS)
+.tools/windows/python: internal/wine_setup.sh
+	bash $< $(@D)
+
 interop: $(VENV)/.peer ## run the vendor's SDK against the local cloud (Python 3.11 or later)
 	$(BIN)/python -m pytest tests/interop.py
 
-installs: $(VENV)/.dev ## run the main job from a wheel, from git and from a bundle
+installs: $(VENV)/.dev ## run the main job from a wheel, from git, from a bundle and from a zipapp
 	$(BIN)/python -m pytest tests/installs.py
 
 bench: $(VENV)/.peer ## measure side by side with the vendor's SDK (Linux; ARGS=--help)
@@ -59,6 +88,16 @@ bundle: $(BIN)/python ## build dist/bundle, wheels that install with --no-index
 	$(PIP) wheel --no-deps --wheel-dir "$(BUNDLE)" .
 	$(PIP) download --only-binary :all: $(TARGET) --dest "$(BUNDLE)" "$(BUNDLE)"/*.whl
 	@echo "On the other machine: python -m pip install --no-index $(BUNDLE)/*.whl"
+
+ZIPAPP ?= dist/harness-runner.pyz
+zipapp: ## build dist/harness-runner.pyz, the command as one file without its five libraries
+	rm -rf build/zipapp
+	mkdir -p build/zipapp "$$(dirname "$(ZIPAPP)")"
+	cp -r beeos cmd/harness_runner internal/beeos_localcloud build/zipapp
+	find build/zipapp -name __pycache__ -prune -exec rm -r {} +
+	@# The entry point that zipapp itself would write drops the exit status.
+	printf 'import sys\nfrom harness_runner._cli import main\nsys.exit(main())\n' >build/zipapp/__main__.py
+	$(PYTHON) -m zipapp --compress --python '/usr/bin/env python3' --output "$(ZIPAPP)" build/zipapp
 
 clean: ## remove the virtual environments and build output
 	rm -rf .tools .venv .venv-* build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

@@ -8,12 +8,12 @@ import pytest
 
 from beeos import Harness, Transport, lease, load_key
 from beeos_localcloud._testbed import Testbed
-from support import PATIENCE, QUICK, ROOT, RUNNER, SOURCES, until
+from support import IS_POSIX, PATIENCE, QUICK, RUNNER, SOURCES, until
 
 pytest_plugins = ["beeos_localcloud.plugin", "pytester"]
 
 # Under nohup or `&`, the processes that the tests signal would inherit "ignore".
-for number in (signal.SIGHUP, signal.SIGINT):
+for number in (signal.SIGHUP, signal.SIGINT) if IS_POSIX else ():
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
 
@@ -89,7 +89,7 @@ def spawn(cloud, stack, tmp_path):
     """Start `harness-runner`, or another program, in a real process against the cloud."""
 
     def start(*args, program=RUNNER, **options):
-        env = {**os.environ, **cloud.environment, "PYTHONPATH": str(ROOT)}
+        env = {**os.environ, **cloud.environment, "PYTHONPATH": SOURCES}
         process = subprocess.Popen([*program, *args], cwd=tmp_path, env=env, **options)
         stack.enter_context(process)
         stack.callback(process.kill)

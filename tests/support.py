@@ -1,13 +1,17 @@
 """Helpers that several test modules share."""
 
+import importlib.util
 import json
 import math
 import os
+import shlex
 import struct
 import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import pytest
 
@@ -26,6 +30,7 @@ RUNNER = [sys.executable, str(ROOT / "cmd" / "harness_runner")]
 SOURCES = os.pathsep.join(str(ROOT / part) for part in ("", "cmd", "internal"))
 TEXT = "héllo 世界 🐝"
 PATIENCE = 20
+IS_POSIX = os.name == "posix"
 
 READ, RENEW, ACK = (f"runtimeDeliveries{name}" for name in ("Read", "Renew", "Ack"))
 APPEND, PATCH = "runtimeOperationMessageAppend", "runtimeConversationMessagePatch"
@@ -99,8 +104,44 @@ def is_ending(request):
 
 def is_gone(pid):
     """True once a process has ended, reaped or not."""
+    if not IS_POSIX:
+        return _is_gone_on_windows(int(pid))
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return state.stdout.strip()[:1] in ("", "Z")
+
+
+def _is_gone_on_windows(pid):
+    import _winapi
+
+    try:
+        handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+    except OSError:
+        return True
+    has_ended = _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_OBJECT_0
+    _winapi.CloseHandle(handle)
+    return has_ended
+
+
+def command_line(*words):
+    return (shlex.join if IS_POSIX else subprocess.list2cmdline)(list(map(str, words)))
+
+
+def posix_only(what):
+    """Mark a test that uses something which Windows lacks."""
+    return pytest.mark.skipif(not IS_POSIX, reason=f"Windows has no {what}")
+
+
+CAT = command_line(sys.executable, "-c", "import sys; sys.stdout.write(sys.stdin.read())")
+
+
+def path_of(file_url):
+    return Path(url2pathname(urlsplit(file_url).path))
+
+
+def with_library(name):
+    """Mark a test that uses a library which `make windows` does not install."""
+    is_missing = not IS_POSIX and importlib.util.find_spec(name) is None
+    return pytest.mark.skipif(is_missing, reason=f"{name} is not installed")
 
 
 def session(harness):
