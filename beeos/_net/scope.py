@@ -46,8 +46,7 @@ class Scope(NamedTuple):
 
     def lease_for(self, owner: object) -> Lease:
         """`current`, which also raises if this thread runs a handler of `owner` that must stop."""
-        handling = _handling.get()
-        if handling and handling.owner is owner:
+        if handling := _handling_for(owner):
             lease = handling.operation.current()
             if handling.delivery is self.leases:  # which the operation has just asked
                 return lease
@@ -93,21 +92,24 @@ def bound_to_handler(
         _handling.reset(token)
 
 
-def in_handler(owner: object) -> bool:
+def _handling_for(owner: object) -> _Handling | None:
+    """None too if this thread's handler is another harness's."""
     handling = _handling.get()
-    return handling is not None and handling.owner is owner
+    return handling if handling and handling.owner is owner else None
+
+
+def in_handler(owner: object) -> bool:
+    return _handling_for(owner) is not None
 
 
 def check_handler_may_write(owner: object) -> None:
     """Raises if this thread's handler lost its delivery."""
-    handling = _handling.get()
-    if handling and handling.owner is owner:
+    if handling := _handling_for(owner):
         handling.delivery.current()
 
 
 def before_waiting_for_an_agent(owner: object) -> None:
     """The other agent may need this handler's worker. Raises if the handler is cancelled."""
-    handling = _handling.get()
-    if handling and handling.owner is owner:
+    if handling := _handling_for(owner):
         handling.operation.current()
         handling.step_aside()
