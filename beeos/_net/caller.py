@@ -184,7 +184,7 @@ def is_worth_repeating(error: Exception) -> bool:
 
 def is_temporary(error: BeeOSError) -> bool:
     """Whether a write that failed this way could still succeed at a later delivery."""
-    return error.transient or error.status == 401 or isinstance(error, NetworkError)
+    return is_worth_repeating(error) or isinstance(error, NetworkError)
 
 
 def idempotency(key: str | None = None) -> dict[str, str]:
