@@ -51,7 +51,6 @@ class Cache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._entries: OrderedDict[str, Settled] = OrderedDict()  # the longest unused first
-        self._sizes: dict[str, int] = {}
         self._size = 0
 
     def get(self, conversation_id: str) -> Settled | None:
@@ -63,7 +62,6 @@ class Cache:
         with self._lock:
             self._forget(conversation_id)
             self._entries[conversation_id] = settled
-            self._sizes[conversation_id] = size
             self._size += size
             while self._size > MAX_REMEMBERED:
                 longest_unused = next(iter(self._entries))
@@ -71,5 +69,4 @@ class Cache:
 
     def _forget(self, conversation_id: str) -> None:
         if conversation_id in self._entries:
-            del self._entries[conversation_id]
-            self._size -= self._sizes.pop(conversation_id)
+            self._size -= self._entries.pop(conversation_id).size
