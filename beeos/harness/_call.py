@@ -112,7 +112,7 @@ class Prompt(Call):
         self.text: str = _assumed.prompt_text(self.params)
         self.model: str | None = _assumed.prompt_model(self.params)  # None for the default
         self._patient = Scope(scope.leases, scope.stop, report.link.retry, detect_proxies=True)
-        self._caller = Caller(core_of(report.link.services.transport), self._patient)
+        self._caller = Caller(report.link.http, self._patient)
         files = _assumed.prompt_attachments(self.params)
         self.attachments: list[chat.Attachment] = [
             chat.Attachment(file, self._caller) for file in files
@@ -122,10 +122,7 @@ class Prompt(Call):
         """The last `limit` turns before this prompt, oldest first. It waits for Cloud."""
         if not (isinstance(limit, int) and limit >= 0):
             raise ConfigError("limit is a whole number of turns, 0 or more")
-        services, own_id = (
-            self._core.link.services,
-            self._core.link.invocation.params["taskRequestMessageId"],
-        )
+        services, own_id = self._core.link.services, self._core.link.invocation.row_id
         client = chat.Client(services.transport, self._patient)
         past = services.history.before(
             lambda cursor: client.history(self.conversation_id, cursor=cursor, limit=100),

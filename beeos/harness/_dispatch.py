@@ -62,7 +62,7 @@ class Dispatcher:
                 self._set_aside(ticket, error)
                 return
             if invocation.reply_id:
-                self.on_prompt(str(invocation.params.get("taskRequestMessageId")))
+                self.on_prompt(invocation.row_id)
             if self._roster.attach(invocation.operation_id, ticket):
                 return
             entry = self._services.journal.find(invocation.operation_id)

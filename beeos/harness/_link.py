@@ -61,7 +61,6 @@ class Link:
         keeps giving it while Cloud answers another call.
         """
         has_route = self.services.has_route
-        reply_ids = str(self.invocation.conversation_id), str(self.invocation.reply_id)
         misses = 0
 
         def attempt() -> _T:
@@ -77,7 +76,7 @@ class Link:
             needed = _MISSES_OF_A_MISSING_ROUTE[has_route.get(step)]
             if needed:
                 try:
-                    read_row(core_of(self.chat), *reply_ids)
+                    read_row(core_of(self.chat), *self.invocation.reply_ids)
                 except Exception:
                     misses = 0  # all of Cloud is out of reach, which says nothing of the route
                     raise

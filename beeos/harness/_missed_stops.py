@@ -94,7 +94,7 @@ class MissedStops:
         heard_since = self._heard_since()
         if heard_since is None:
             return False
-        row_came_at = self._heard_rows.get(_row_id(operation), -math.inf)
+        row_came_at = self._heard_rows.get(operation.invocation.row_id, -math.inf)
         known_until = max(operation.stops_known_until, row_came_at)
         return known_until >= max(heard_since, self._cancels.remembered_since)
 
@@ -102,7 +102,7 @@ class MissedStops:
         """Read from a prompt's row to the end, which may cover its neighbours too."""
         conversation_id, began = str(operation.invocation.conversation_id), steady()
         neighbours = {
-            _row_id(each): each
+            each.invocation.row_id: each
             for each in self._roster.operations()
             if each.invocation.reply_id and each.invocation.conversation_id == conversation_id
         }
@@ -117,7 +117,7 @@ class MissedStops:
                     self._cancels.cancel_held(conversation_id, target)
             return page
 
-        self._services.history.read_to_the_end(fetch, conversation_id, _row_id(operation))
+        self._services.history.read_to_the_end(fetch, conversation_id, operation.invocation.row_id)
         self.is_refused = False
         for each in read:
             each.stops_known_until = max(each.stops_known_until, began)
@@ -159,7 +159,3 @@ class MissedStops:
         finally:
             with self._lock:
                 self._looking.remove(conversation_id)
-
-
-def _row_id(operation: Operation) -> str:
-    return str(operation.invocation.params.get("taskRequestMessageId"))

@@ -45,8 +45,7 @@ class Report:
             from . import _clear
 
             self._boundary = _clear.Boundary(link)
-        self._reply_ids = str(invocation.conversation_id), str(invocation.reply_id)
-        self.reply = open_reply(link, self._reply_ids) if invocation.reply_id else None
+        self.reply = open_reply(link, invocation.reply_ids) if invocation.reply_id else None
         self.cancel_reason: CancelReason | None = None  # set once, just before `cancelled`
         self.streams: list[Stream] = []  # those that the handler opened itself
 
@@ -62,7 +61,7 @@ class Report:
         if is_finished(history.get("snapshot")):
             return _assumed.unknown(self._id)  # never sent, since `respond` reads the history too
         if self.reply:
-            self.reply = read_reply(self.link, self._reply_ids)
+            self.reply = read_reply(self.link, self.link.invocation.reply_ids)
             ending = core_of(self.reply).ending
             if ending and ending.state != "failed":
                 return _assumed.prompt_response(self._id, ending)

@@ -56,6 +56,16 @@ class Invocation:
     deadline: float | None = None  # Unix seconds on Cloud's clock
     fault: OperationError | None = None  # why it cannot run, if it cannot
 
+    @property
+    def row_id(self) -> str:
+        """Of a prompt: the user's message."""
+        return str(self.params.get("taskRequestMessageId"))
+
+    @property
+    def reply_ids(self) -> tuple[str, str]:
+        """Of a prompt: its conversation and its reply."""
+        return str(self.conversation_id), str(self.reply_id)
+
 
 class Ending(NamedTuple):
     state: str
