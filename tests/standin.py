@@ -100,8 +100,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def serving(handler=Handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.asked, server.connections, server.closing = [], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], name="model").start()

@@ -9,9 +9,10 @@ a 400.
 import contextlib
 import json
 import re
-import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+import standin
 
 THOUGHT = "Thinking it over."
 TOOLS = {
@@ -176,11 +177,5 @@ class Handler(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def serving():
     """Gives the base URL, with no /v1."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.closing = threading.Event()
-        threading.Thread(target=server.serve_forever, args=[0.01], name="model").start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.closing.set()
-            server.shutdown()
+    with standin.serving(Handler) as server:
+        yield f"http://127.0.0.1:{server.server_port}"

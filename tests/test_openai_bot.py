@@ -3,10 +3,11 @@
 import json
 import select
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+import standin
 from support import PATIENCE, ROOT, with_library
 
 pytestmark = with_library("openai")
@@ -37,17 +38,13 @@ class Model(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def model(cloud, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        server.asked, server.pieces = [], []
+    with standin.serving(Model) as server:
+        server.pieces = []
         server.silent, server.hung_up = threading.Event(), threading.Event()
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}")
-            monkeypatch.setenv("OPENAI_MODEL", "small")
-            cloud.serve(f"{ROOT / 'examples' / 'openai_bot.py'}:answer")
-            yield server
-        finally:
-            server.shutdown()
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_MODEL", "small")
+        cloud.serve(f"{ROOT / 'examples' / 'openai_bot.py'}:answer")
+        yield server
 
 
 def test_stop_hangs_up_before_the_first_byte(cloud, model):
