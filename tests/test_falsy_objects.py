@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from beeos import Harness, Key, Transport, backoff, delivery, gateway, load_key
-from beeos.errors import Cancelled, NetworkError
+from beeos.errors import BeeOSError, Cancelled, NetworkError
 from support import KEY, QUICK, TEXT, until
 
 
@@ -78,3 +78,25 @@ def test_a_leases_status_and_a_consumers_listener(cloud, transport, new_leases):
         cloud.prompt("hi")
         until(lambda: errors.calls and status.calls)
     assert isinstance(errors.calls[0][0], ZeroDivisionError)
+
+
+def test_falsy_callables_are_called(cloud, transport, leases):
+    on_error, on_retry = Recorder(), Recorder()
+    with delivery.Consumer(transport, leases, lambda *_: 1 / 0, on_error=on_error):
+        cloud.prompt("hi")
+        until(lambda: on_error.calls)
+    twice = backoff.BackoffPolicy(2, 0, 0, 1)
+    with pytest.raises(ZeroDivisionError):
+        backoff.retry(lambda: 1 / 0, twice, retryable=lambda error: True, on_retry=on_retry)
+    assert len(on_retry.calls) == 1
+
+
+def test_a_falsy_on_retry_of_the_transport_is_called(cloud, leases):
+    on_retry, key = Recorder(), load_key(cloud.key_file)
+    urls = {"gateway_url": cloud.gateway_url, "message_url": cloud.message_url}
+    cloud.inject("runtimeOperationHistoryGet", status=503, times=2)
+    twice = backoff.BackoffPolicy(2, 0, 0, 1)
+    transport = Transport(key=key, **urls, retry=twice, on_retry=on_retry)
+    with transport, pytest.raises(BeeOSError):
+        delivery.Client(transport, leases).history("op")
+    assert len(on_retry.calls) == 1

@@ -10,21 +10,13 @@ import weakref
 
 import pytest
 
-from beeos import Transport, backoff, canvas, delivery, gateway, load_key, terminal
+from beeos import Transport, canvas, delivery, gateway, load_key, terminal
 from beeos._runtime.face import core_of
-from beeos.errors import BeeOSError
 from support import PATIENCE, QUICK, posix_only, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 EXITS = {"exit": lambda: sys.exit(3), "raise": lambda: 1 / 0, "return": lambda: None}
-
-
-class Falsy(list):
-    """A callable whose length is 0 until it is first called."""
-
-    def __call__(self, *args):
-        self.append(args)
 
 
 @pytest.fixture(params=EXITS)
@@ -74,28 +66,6 @@ def test_a_listeners_child_ends(new_leases, forking):
     client.on_change(fork)
     with client:
         assert statuses.get(timeout=PATIENCE) == 0
-
-
-def test_falsy_callables_are_called(cloud, transport, leases):
-    on_error, on_retry = Falsy(), Falsy()
-    with delivery.Consumer(transport, leases, lambda *_: 1 / 0, on_error=on_error):
-        cloud.prompt("hi")
-        until(lambda: on_error)
-    twice = backoff.BackoffPolicy(2, 0, 0, 1)
-    with pytest.raises(ZeroDivisionError):
-        backoff.retry(lambda: 1 / 0, twice, retryable=lambda error: True, on_retry=on_retry)
-    assert len(on_retry) == 1
-
-
-def test_a_falsy_on_retry_of_the_transport_is_called(cloud, leases):
-    on_retry, key = Falsy(), load_key(cloud.key_file)
-    urls = {"gateway_url": cloud.gateway_url, "message_url": cloud.message_url}
-    cloud.inject("runtimeOperationHistoryGet", status=503, times=2)
-    twice = backoff.BackoffPolicy(2, 0, 0, 1)
-    transport = Transport(key=key, **urls, retry=twice, on_retry=on_retry)
-    with transport, pytest.raises(BeeOSError):
-        delivery.Client(transport, leases).history("op")
-    assert len(on_retry) == 1
 
 
 @pytest.mark.parametrize("view", [lambda buffer: buffer, memoryview])
