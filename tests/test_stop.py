@@ -4,7 +4,7 @@ import pytest
 
 from beeos.harness import _cancels, _missed_stops
 from beeos.harness._state import Phase
-from support import PATIENCE, RUN_START, session, until
+from support import PATIENCE, READ, RUN_START, session, until
 
 LIST, TOKEN = "runtimeConversationMessagesList", "runtimeRealtimeTokenCreate"
 
@@ -123,6 +123,35 @@ def test_a_stop_that_was_heard_and_forgotten_is_read_again(cloud, answer, ran, m
     for prompt in (*prompts, head):
         cloud.press_stop(prompt)
     assert {each.wait().outcome for each in prompts} == {"cancelled"} and ran == ["long"]
+
+
+def outcome_of_a_duplicate(cloud, harness, prompt):
+    """It comes once the socket is up and the queue has been empty, ahead of the redelivery."""
+    until(lambda: not harness.stats()["missing"]["realtime"])
+    for _ in range(2):  # the second comes by a read that began after the socket was up
+        cloud.prompt("warm", conversation_id="other").wait()
+    cloud.duplicate(prompt)
+    cloud.wait_until(lambda: prompt.response)
+    return prompt.outcome
+
+
+def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_was_lost(cloud, answer, ran):
+    cloud.press_stop(prompt := cloud.prompt("stopped"))
+    cloud.inject(READ, drop=True, after_commit=True)
+    harness = cloud.serve(answer)
+    assert outcome_of_a_duplicate(cloud, harness, prompt) == "cancelled" and "stopped" not in ran
+
+
+def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_went_back(cloud, answer, ran):
+    harness = cloud.serve(answer)
+    head, prompt = cloud.prompt("long"), cloud.prompt("stopped")
+    until(lambda: ran and harness.stats()["operations_held"] == 2)
+    outage = cut_socket(cloud, harness)
+    session(harness)._roster.operations()[1].release()
+    cloud.cancel(head).wait()
+    cloud.press_stop(prompt)
+    outage.clear()
+    assert outcome_of_a_duplicate(cloud, harness, prompt) == "cancelled" and "stopped" not in ran
 
 
 def test_a_tool_that_stop_cuts_short_is_stored_as_interrupted(cloud):

@@ -10,7 +10,7 @@ them in batches. Any thread may finish a ticket, and the lease thread comes when
 The conditions `_for_reader` and `_for_renewer` share one lock. It guards the two tables, `_wanted`
 and `_closing`. It is not held during a request, or while `receive` or a ticket's watchers run, but
 `capacity()` is called under it. `_renew_at` and `_ack_at` are set under it, except by the renewer,
-which is their only reader.
+which is their only reader. `_strays_until` is only ever set whole, by any thread.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ from ..wire._types import Delivery
 from ._client import Client
 
 log = logging.getLogger("beeos.delivery")
+
+RETURN_WITHIN = 90.0  # seconds in which Cloud delivers again what nobody renews
 
 _GATHER = 0.05  # seconds that an ack, or a read during a backlog, waits to make a larger batch
 _MAX_UNACKED = 512
@@ -103,6 +105,7 @@ class Intake:
         self._wanted = 1  # the room that the reader waits for
         self._renew_at = self._ack_at = 0.0
         self._emptied_at = -math.inf  # when the last read began that left Cloud's queue empty
+        self._strays_until = -math.inf  # until when a delivery may be neither here nor in the queue
         self._closing = False
         self._reader: threading.Thread | None = None
         self._renewer: threading.Thread | None = None
@@ -156,6 +159,7 @@ class Intake:
             try:
                 deliveries = self._client(held, self._paused).read(count=count, block=self._block)
             except BeeOSError as error:
+                self._expect_strays()  # the lost answer may have held some
                 if isinstance(error, LimitError):
                     fewer, fewer_until = max(count // 8, 1), steady() + _FEWER_FOR
                 self._report("reading deliveries", error)
@@ -196,10 +200,9 @@ class Intake:
             if deliveries and not (self._working or self._unacked):
                 self._renew_at = steady() + self._renew_interval
                 self._for_renewer.notify()
+            queued_after = -math.inf if steady() < self._strays_until else self._emptied_at
             for delivery in deliveries:
-                ticket = Ticket(
-                    delivery, Pinned(self._leases, held), self._finish, self._emptied_at
-                )
+                ticket = Ticket(delivery, Pinned(self._leases, held), self._finish, queued_after)
                 if ticket.id not in self._working and ticket.id not in self._unacked:
                     self._working[ticket.id] = ticket
                     tickets.append(ticket)
@@ -209,6 +212,10 @@ class Intake:
             except Exception:
                 log.exception("delivery %s is left for later", ticket.id)
                 ticket.release()
+
+    def _expect_strays(self) -> None:
+        """Until a stray delivery is back, a duplicate of it would pass for a new operation."""
+        self._strays_until = steady() + RETURN_WITHIN
 
     def _finish(self, ticket: Ticket, acknowledge: bool) -> None:
         with self._for_renewer:
@@ -220,6 +227,8 @@ class Intake:
                 if len(self._unacked) == 1:
                     self._ack_at = steady() + _GATHER
                     self._for_renewer.notify()
+            else:
+                self._expect_strays()
             if self._room() >= self._wanted:
                 self._for_reader.notify()
 
@@ -300,6 +309,7 @@ class Intake:
             lost = [ticket for ticket in self._working.values() if affected(ticket)]
             for ticket in lost:
                 del self._working[ticket.id]
+                self._expect_strays()
             self._unacked = {key: t for key, t in self._unacked.items() if not affected(t)}
             self._for_reader.notify()
         for ticket in reversed(lost):  # or a freed worker could start one that is about to be lost

@@ -5,7 +5,7 @@ loses what comes while it is down. So for each prompt we keep a moment up to whi
 gone unnoticed. While the socket has heard everything since that moment, the prompt is covered and
 costs no request. Such a moment comes from one of three things:
 
-- Cloud's queue was empty then, so the prompt came later.
+- Cloud's queue was empty then and no delivery is on its way back to it, so the prompt came later.
 - The socket brought the prompt's own row then, and a Stop comes after that.
 - The conversation's rows were read from then on.
 

@@ -19,7 +19,7 @@ from typing import Callable, Container, Hashable, NamedTuple
 from .._runtime.clock import steady
 from .._runtime.face import core_of
 from .._runtime.scheduler import Slot, Work
-from ..delivery._intake import Ticket
+from ..delivery._intake import RETURN_WITHIN, Ticket
 from ..journal import Entry
 from ..wire import _assumed
 from ..wire._assumed import Invocation
@@ -32,7 +32,6 @@ from ._state import UNDECIDED, Event, Phase
 OUTCOMES = ("succeeded", "failed", "cancelled", "expired", "outcome_unknown", "abandoned")
 
 _LAST_REPORTS = 3.0  # seconds to report the operations that a stop cuts short
-_RETURN_WITHIN = 90.0  # seconds that a conversation waits for a delivery to come back
 _MAX_KEPT_SLOTS = 1_024
 
 
@@ -147,7 +146,7 @@ class Roster:
             if newest and operation.unstarted and self._may_keep_slot(operation):
                 self._kept[name] = held.slot
                 self._scheduler.run(held.slot, None)
-                until = min(steady() + _RETURN_WITHIN, held.deadline)
+                until = min(steady() + RETURN_WITHIN, held.deadline)
                 self._scheduler.set_timer(name, until, partial(self._give_up_slot, name))
             else:
                 self._scheduler.leave(held.slot)
