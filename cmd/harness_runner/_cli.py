@@ -63,7 +63,9 @@ def _obey(args: argparse.Namespace) -> int:
         _lifetime.step_aside_as_pid_one()
         _lifetime.keep_heaps_small()
         with contextlib.ExitStack() as stack:
-            load_agent(args, args.flags, stack).run()
+            harness = load_agent(args, args.flags, stack)
+            with _lifetime.trimming_heaps():
+                harness.run()
     elif args.command == "keygen":
         _keygen(args)
     elif args.command == "send":
