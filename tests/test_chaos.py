@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from chaos.usage import Usage
 from support import SOURCES, posix_only
 
 pytestmark = posix_only("SIGTERM")
@@ -28,10 +29,11 @@ def test_the_guarantees_hold():
     assert all(f"Stop in a {kind}" in done.stdout for kind in ("drain", "takeover", "token outage"))
 
 
-def test_the_checker_notices_a_missed_stop():
+def test_the_checker_notices_a_missed_stop(tmp_path):
     only = ["--hardship", "Stop in a token outage", "--operations", "1"]
-    done = chaos("--without", "stops", "--bound", "1.5", *only)
+    done = chaos("--without", "stops", "--bound", "1.5", "--log", str(tmp_path / "log"), *only)
     assert done.returncode == 1, done.stdout + done.stderr
+    assert "holding a lease" in (tmp_path / "log").read_text()
     assert "'stopped before start'" in done.stdout and "'stopped in time'" in done.stdout
 
 
@@ -48,3 +50,15 @@ def test_the_checker_notices_a_missing_defence(without, broken):
     assert done.returncode == 1 and broken in done.stdout.splitlines()[-1], (
         done.stdout + done.stderr
     )
+
+
+@pytest.mark.parametrize("leaking", [None, "MB", "threads", "descriptors"])
+def test_a_leak_is_growth_and_a_burst_of_threads_is_not(leaking):
+    usage = Usage()
+    for number in range(100):
+        sample = {"MB": 70, "threads": 100 if number > 80 else 50, "descriptors": 60}
+        if leaking:
+            sample[leaking] += number / 5
+        usage.samples.append(sample)
+    grown = [problem.split()[0] for _, problem in usage.violations()]
+    assert grown == ([leaking] if leaking else [])

@@ -270,6 +270,7 @@ def main() -> int:
         choices=[*_STAGED_STOPS, *_LASTING, *KINDS],
         help="bring only these",
     )
+    parser.add_argument("--log", type=Path, help="where to keep the runner's log if a check fails")
     args = parser.parse_args()
     if not (args.checkout / "cmd" / "harness_runner").is_dir():
         parser.error(f"--checkout: {args.checkout} has no cmd/harness_runner")
@@ -302,6 +303,8 @@ def main() -> int:
         print("usage:", storm.usage.change())
     for guarantee, problem in found[:10]:
         print(f"VIOLATION of {guarantee}: {problem}")
+    if found and args.log:
+        args.log.write_text(log)
     print(f"violations: {len(found)}", dict(Counter(guarantee for guarantee, _ in found)))
     return 1 if found else 0
 

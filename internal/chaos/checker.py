@@ -53,7 +53,9 @@ def stop_violations(
 ) -> Iterator[tuple[str, str]]:
     late = max(starts, default=stopped) - stopped
     if late > NEWS_IN_FLIGHT:
-        yield "stopped before start", f"{prompt.id} began {late:.1f} s after its Stop"
+        deliveries = [round(at - stopped, 1) for at in prompt._ledger.handed_out]
+        problem = f"began {late:.1f} s after its Stop, and was delivered at {deliveries}"
+        yield "stopped before start", f"{prompt.id} {problem}"
     if wait > bound:
         yield "stopped in time", f"{prompt.id} stayed open for {wait:.1f} s after its Stop"
 

@@ -6,9 +6,16 @@ import os
 import re
 import statistics
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator
 
 _ALLOWED = {"MB": 8, "threads": 8, "descriptors": 8}  # growth; the history's cache alone may fill 8
+# A pool keeps the threads of a burst for a minute, which can be most of a quarter. Only a leak
+# raises the least count.
+_LEVEL: dict[str, Callable[[list[float]], float]] = {
+    "MB": statistics.median,
+    "threads": min,
+    "descriptors": statistics.median,
+}
 
 
 class Usage:
@@ -22,11 +29,11 @@ class Usage:
         self.samples.append({"MB": kilobytes / 1e3, "threads": threads, "descriptors": descriptors})
 
     def change(self) -> dict[str, list[float]]:
-        """The medians of the second and the last quarter. The first is the warm-up."""
+        """The levels of the second and the last quarter. The first is the warm-up."""
         quarter = len(self.samples) // 4
         spans = self.samples[quarter : 2 * quarter + 1], self.samples[-quarter - 1 :]
         return {
-            name: [round(statistics.median(each[name] for each in span), 1) for span in spans]
+            name: [round(_LEVEL[name]([each[name] for each in span]), 1) for span in spans]
             for name in _ALLOWED
         }
 
