@@ -1,7 +1,10 @@
 """Stop is a stored fact: wherever the socket may have missed it, the rows decide."""
 
+import dataclasses
+
 import pytest
 
+from beeos.delivery._intake import Intake
 from beeos.harness import _cancels, _missed_stops
 from beeos.harness._state import Phase
 from support import PATIENCE, READ, RUN_START, session, until
@@ -138,6 +141,21 @@ def outcome_of_a_duplicate(cloud, harness, prompt):
 def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_was_lost(cloud, answer, ran):
     cloud.press_stop(prompt := cloud.prompt("stopped"))
     cloud.inject(READ, drop=True, after_commit=True)
+    harness = cloud.serve(answer)
+    assert outcome_of_a_duplicate(cloud, harness, prompt) == "cancelled" and "stopped" not in ran
+
+
+def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_outlasted_its_lease(
+    cloud, answer, ran, monkeypatch
+):
+    admit = Intake._admit
+
+    def admit_too_late_once(intake, deliveries, held):
+        monkeypatch.setattr(Intake, "_admit", admit)
+        admit(intake, deliveries, dataclasses.replace(held, runtime_epoch="0"))
+
+    monkeypatch.setattr(Intake, "_admit", admit_too_late_once)
+    cloud.press_stop(prompt := cloud.prompt("stopped"))
     harness = cloud.serve(answer)
     assert outcome_of_a_duplicate(cloud, harness, prompt) == "cancelled" and "stopped" not in ran
 

@@ -196,6 +196,7 @@ class Intake:
         tickets = []
         with self._for_renewer:
             if self._leases.valid() != held:
+                self._expect_strays()
                 return
             if deliveries and not (self._working or self._unacked):
                 self._renew_at = steady() + self._renew_interval
