@@ -303,9 +303,10 @@ def main() -> int:
         print("usage:", storm.usage.change())
     for guarantee, problem in found[:10]:
         print(f"VIOLATION of {guarantee}: {problem}")
-    if found and args.log:
-        args.log.write_text(log)
     print(f"violations: {len(found)}", dict(Counter(guarantee for guarantee, _ in found)))
+    if found and args.log:
+        args.log.parent.mkdir(parents=True, exist_ok=True)
+        args.log.write_text(log)
     return 1 if found else 0
 
 
