@@ -85,6 +85,8 @@ def test_what_is_remembered_never_changes_the_answer(monkeypatch, room):
                 )
                 for _ in range(rng.randrange(3)):
                     add(type="agent_reasoning")
+            if rng.random() < 0.3:  # a look for the Stop of any prompt in line
+                history.read_to_the_end(fetch, "c", rng.choice(queue)[0]["id"])
             (asked, reply), limit = queue.pop(0), rng.choice([0, 1, 2, 2, 2, 7, 99])
             if rng.random() < 0.8:
                 turns = [row["id"] for row in rows[: asked["offset"] - 1] if _turns.is_turn(row)]

@@ -113,6 +113,8 @@ class History:
             walk.add(cursor, page)
             if walk.is_done():
                 break
+        if walk.has_passed_the_row():
+            raise _StartAgain("the row lies among what is remembered")
         if walk.order is not _Order.UNKNOWN:
             self._order = walk.order
         return walk
@@ -202,6 +204,11 @@ class _Walk:
     @property
     def answered(self) -> bool:
         return self._answer_at != _NOT_SEEN
+
+    def has_passed_the_row(self) -> bool:
+        """A walk for a later row may have settled this one, and only its answer is then seen."""
+        remembered = (decode(turn)["id"] for turn in self.settled.turns)
+        return self._row_at == _NOT_SEEN and self._row_id in remembered
 
     def has_last(self, limit: int) -> bool:
         """False if the row lies among the turns that were counted on to follow the settled ones."""
