@@ -103,6 +103,22 @@ def test_a_run_left_by_an_earlier_delivery_is_finished_even_from_the_line(
     gate.set()
 
 
+def test_a_run_cut_off_before_its_handler_is_finished_even_from_the_line(cloud, serve, heard, gate):
+    cut, _ = cloud.prompt("cut"), cloud.prompt("slow")
+    unanswered = cloud.inject(
+        RUN_START, status=503, after_commit=True, times=10**6, when=lambda r: cut.id in str(r.body)
+    )
+    serve()
+    until(lambda: cut._ledger.run)
+    next(iter(cloud._operations.pending.values())).order = 9  # so it comes again behind the other
+    cloud.expire_lease()
+    until(lambda: heard)
+    unanswered.clear()
+    cloud.cancel(cut)
+    assert cut.wait().outcome == "cancelled" and cut._ledger.run["state"] == "cancelled"
+    gate.set()
+
+
 def test_started_goes_beside_the_runs_start_and_the_handler_waits_for_both(cloud):
     seen = []
 

@@ -165,6 +165,8 @@ class Operation:
     def _start(self, handler: Handler, look_for_stop: LookForStop) -> JsonObject | None:
         """Tell Cloud that the work begins. Gives a response if the handler must not run."""
         self.ticket.current()
+        if self._report.reply:
+            self._services.journal.receive(self.id, self.invocation.method)
         try:
             response = self._report.check_earlier_work(handler.idempotent)
             response = response or self._report.open(self._cancelled)

@@ -137,6 +137,11 @@ class Journal:
         with self:
             return self._find(operation_id)
 
+    def receive(self, operation_id: str, method: str) -> None:
+        """Record that an operation has had its turn, so Cloud may have a run for it."""
+        with self:
+            self._insert(operation_id, method, "received", None, None)
+
     def begin(self, operation_id: str, method: str, run: Any, *, again: bool) -> bool:
         """Record, on the disk itself, that a handler starts. False if it may not."""
         saved = run and encode(run)
@@ -225,7 +230,9 @@ def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
     try:
         uri = f"{Path(where).absolute().as_uri()}?{how}"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
-            query = f"SELECT {_COLUMNS} FROM operations WHERE state != 'settled' ORDER BY seq"
+            # One that was only received, and has failed no try, is still just waiting to run.
+            is_open = "state != 'settled' AND (state != 'received' OR tries > 0)"
+            query = f"SELECT {_COLUMNS} FROM operations WHERE {is_open} ORDER BY seq"
             return [_entry(row) for row in db.execute(query)] if _version(db, where) else []
     except (OSError, sqlite3.Error) as error:
         raise _broken(where, error) from None
