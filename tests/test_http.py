@@ -10,11 +10,11 @@ import requests
 import responses
 
 from beeos import Transport, backoff, gateway, load_key
-from beeos._net import response
+from beeos._net import libraries, response
 from beeos._net.libraries import Endpoint
 from beeos.errors import ApiError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from beeos.wire._signing import signed_headers
-from support import KEY, PATIENCE, TEXT, FixedLease, posix_only
+from support import KEY, PATIENCE, TEXT, FixedLease, posix_only, until
 
 LIST, PUBLISH = "agentFilesList", "agentEventPublish"
 FILES = "/api/v1/agent/files"
@@ -177,6 +177,39 @@ def test_connections_are_reused(cloud, client):
     for _ in range(5):
         client.files.list()
     assert len(cloud._servers[0]._connections) == 1
+
+
+class OwnAdapter(requests.adapters.HTTPAdapter):
+    pass
+
+
+@pytest.mark.parametrize("adapter", [requests.adapters.HTTPAdapter, OwnAdapter])
+def test_steady_work_lets_the_connections_of_a_burst_close(cloud, stack, monkeypatch, adapter):
+    session = requests.Session()
+    session.mount("http://", adapter())
+    transport = Transport(
+        key=load_key(cloud.key_file), gateway_url=cloud.gateway_url, session=session
+    )
+    files = gateway.Client(stack.enter_context(transport)).files
+    now, served_by = [1000.0], []  # the server has one thread for each connection
+    monkeypatch.setattr(libraries, "steady", lambda: now[0])
+    cloud.inject(LIST, when=lambda request: served_by.append(threading.current_thread()))
+    all_connected, chunks = threading.Barrier(8, timeout=PATIENCE), libraries.Answer.chunks
+
+    def read_together(answer):
+        all_connected.wait()
+        return chunks(answer)
+
+    with monkeypatch.context() as burst, ThreadPoolExecutor(8) as pool:
+        burst.setattr(libraries.Answer, "chunks", read_together)
+        assert list(pool.map(lambda _: files.list(), range(8))) == [[]] * 8
+    now[0] += 45
+    files.list()
+    assert len(cloud._servers[0]._connections) == 8
+    now[0] += 45
+    files.list()
+    assert served_by[-1] is served_by[-2]
+    until(lambda: len(cloud._servers[0]._connections) == 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -13,6 +13,7 @@ import functools
 import http.client
 import logging
 import os
+import queue
 import re
 import socket
 import ssl
@@ -38,6 +39,8 @@ from .proxy import proxy_url
 from .shortcut import Shortcut
 
 _POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
+_IDLE_LIFETIME = 60.0  # seconds without a request, after which a kept connection is closed
+_SWEEP_INTERVAL = 10.0
 _FAILURES = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
 
 _exchange: contextvars.ContextVar[Exchange] = contextvars.ContextVar("exchange")
@@ -87,6 +90,8 @@ class Endpoint:
         request.headers = requests.structures.CaseInsensitiveDict(headers)
         if isinstance(body, bytes):
             request.headers["Content-Length"] = str(len(body))
+        if isinstance(self._adapter, _Adapter):
+            self._adapter.close_idle_connections()
         send = functools.partial(
             self._adapter.send,
             request,
@@ -265,6 +270,7 @@ class _Response(http.client.HTTPResponse):
 
 class _Connection(HTTPConnection):
     response_class = _Response
+    last_used = 0.0
     _gathered: list[bytes] | None = None
 
     def _new_conn(self) -> socket.socket:
@@ -288,6 +294,7 @@ class _Connection(HTTPConnection):
         if self.sock is None:
             self.connect()
         assert self.sock is not None
+        self.last_used = steady()
         _exchange.get().watch(self.sock)
         _exchange.get().limit(self.sock)
         super().send(data)
@@ -303,6 +310,8 @@ def _timed(kind: type[Any]) -> type[Any]:
 
 class _Adapter(HTTPAdapter):
     _proxy = ""
+    _used_pool: Any = None
+    _last_sweep = 0.0
 
     def proxy_headers(self, proxy: str) -> Any:
         return super().proxy_headers(self._proxy)  # requests 2.27.0 drops the login from `proxy`
@@ -310,7 +319,24 @@ class _Adapter(HTTPAdapter):
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         # The one step that sees the pool in every version of requests.
         conn.ConnectionCls = _timed(conn.ConnectionCls)
+        self._used_pool = conn
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
+
+    def close_idle_connections(self) -> None:
+        """A pool hands out its newest connection, so it never looks at those that a burst left."""
+        pool, now = self._used_pool, steady()
+        if pool is None or now - self._last_sweep < _SWEEP_INTERVAL:
+            return
+        self._last_sweep = now
+        kept, newest_first = pool.pool, []  # a closed pool has no queue
+        with contextlib.suppress(queue.Empty):
+            while kept is not None:
+                newest_first.append(kept.get_nowait())
+        for connection in filter(None, reversed(newest_first)):  # None marks a free place
+            if isinstance(connection, _Connection) and now - connection.last_used < _IDLE_LIFETIME:
+                pool._put_conn(connection)
+            else:
+                connection.close()
 
 
 class _PlainAdapter(_Adapter):
