@@ -53,10 +53,11 @@ def test_the_checker_notices_a_missing_defence(without, broken):
 
 
 @pytest.mark.parametrize("leaking", [None, "MB", "threads", "descriptors"])
-def test_a_leak_is_growth_and_a_burst_of_threads_is_not(leaking):
+def test_a_leak_is_growth_and_a_burst_is_not(leaking):
     usage = Usage()
     for number in range(100):
-        sample = {"MB": 70, "threads": 100 if number > 80 else 50, "descriptors": 60}
+        count = 100 if number > 80 else 50
+        sample = {"MB": 70, "threads": count, "descriptors": count}
         if leaking:
             sample[leaking] += number / 5
         usage.samples.append(sample)

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 _ALLOWED = {"MB": 8, "threads": 8, "descriptors": 8}  # growth; the history's cache alone may fill 8
-# A pool keeps the threads of a burst for a minute, which can be most of a quarter. In a longer
-# quarter, the least count is the one between bursts.
+# Pools keep the threads and connections of a burst for a minute, which can be most of a quarter.
+# In a longer quarter, the least count is the one between bursts.
 _LEVEL: dict[str, Callable[[list[float]], float]] = {
     "MB": statistics.median,
     "threads": min,
-    "descriptors": statistics.median,
+    "descriptors": min,
 }
 
 
