@@ -96,6 +96,35 @@ def test_what_is_remembered_never_changes_the_answer(monkeypatch, room):
             reply["state"] = rng.choice(["completed", "completed", "failed"])
 
 
+@pytest.mark.parametrize("newest_first", [False, True])
+@pytest.mark.parametrize("looked_ahead", [False, True])
+@pytest.mark.parametrize(("in_line", "size"), [(2, 5), (3, 600_000), (120, 5)])
+def test_the_prompts_in_line_are_no_history_when_a_reply_opens_late(
+    newest_first, looked_ahead, in_line, size
+):
+    names = ["old", "asked", *map(str, range(in_line))]
+    rows = [{"id": name, "type": "chat_message", "body": "x" * size} for name in names]
+    rows.append({"id": "reply", "type": "agent_reply", "state": "streaming", "reply_to": "asked"})
+    rows = [{**row, "offset": offset} for offset, row in enumerate(rows, 1)]
+    fetch, history = pages(rows, 2, newest_first, True), _history.History()
+    if looked_ahead:
+        history.read_to_the_end(fetch, "c", names[-1])
+    assert [row["id"] for row in history.before(fetch, "c", "asked", 1).turns] == ["old"]
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_only_the_end_is_read_again_where_a_reply_stands_in_for_its_prompt(newest_first):
+    rows, asked_for, history = [], [], _history.History()
+    fetch = pages(rows, 10, newest_first, True)
+    for number in range(200):
+        reply = {"type": "agent_reply", "state": "streaming", "reply_to": f"p{number}"}
+        rows.append({**reply, "id": f"r{number}", "offset": number + 1})
+        asked_for.clear()
+        past = history.before(lambda at: asked_for.append(at) or fetch(at), "c", f"p{number}", 1)
+        rows[-1].update(state="completed", body="Fine.")
+    assert [row["id"] for row in past.turns] == ["r198"] and len(asked_for) <= 2
+
+
 def test_what_is_remembered_is_bounded(monkeypatch):
     monkeypatch.setattr(_history_cache, "MAX_REMEMBERED", 50_000)
     history = _history.History()

@@ -74,27 +74,32 @@ class History:
     def __init__(self) -> None:
         self._cache = Cache()
         self._order = _Order.UNKNOWN  # as the last walk of two pages or more found it
+        self._shows_rows = True  # whether the last walk saw its row, and not just the answer
 
     def before(self, fetch: Fetch, conversation_id: str, row_id: str, limit: int) -> Past:
         """The last `limit` turns before a user's row, and whether anything answers that row."""
-        keep = max(limit, _LEAST_TURNS)
+        new_walk = self._walks(row_id, keep=max(limit, _LEAST_TURNS))
         settled = self._cache.get(conversation_id)
         walk = None
         if settled and settled.has_last(limit):
-            walk = self._go_on(fetch, _Walk(settled, self._order, row_id, keep))
+            walk = self._go_on(fetch, new_walk(settled))
         if walk is None or not walk.has_last(limit):
-            walk = self._from_scratch(fetch, partial(_Walk, Settled(), self._order, row_id, keep))
+            walk = self._from_scratch(fetch, partial(new_walk, Settled()))
         self._cache.put(conversation_id, walk.now_settled(limit))
         return Past(walk.last_turns(limit), walk.answered)
 
     def read_to_the_end(self, fetch: Fetch, conversation_id: str, row_id: str) -> None:
         """Fetch the pages with a user's row and all later rows, and few others."""
-        new_walk = partial(_Walk, order=self._order, row_id=row_id, keep=_LEAST_TURNS, to_end=True)
+        new_walk = self._walks(row_id, keep=_LEAST_TURNS, to_end=True)
         settled = self._cache.get(conversation_id)
         walk = self._go_on(fetch, new_walk(settled)) if settled else None
         if walk is None or not walk.found_row:
             walk = self._from_scratch(fetch, partial(new_walk, Settled()))
         self._cache.put(conversation_id, walk.now_settled(0))
+
+    def _walks(self, row_id: str, *, keep: int, to_end: bool = False) -> Callable[[Settled], _Walk]:
+        known = partial(_Walk, order=self._order, expects_row=self._shows_rows)
+        return partial(known, row_id=row_id, keep=keep, to_end=to_end)
 
     def _go_on(self, fetch: Fetch, walk: _Walk) -> _Walk | None:
         """Walk on from what is remembered. None if that is of no use."""
@@ -117,6 +122,7 @@ class History:
             raise _StartAgain("the row lies among what is remembered")
         if walk.order is not _Order.UNKNOWN:
             self._order = walk.order
+        self._shows_rows = walk.saw_row
         return walk
 
 
@@ -124,8 +130,16 @@ class _Walk:
     """What one pass through the pages has found, on top of what was settled. It does no I/O."""
 
     def __init__(
-        self, settled: Settled, order: _Order, row_id: str, keep: int, *, to_end: bool = False
+        self,
+        settled: Settled,
+        *,
+        order: _Order,
+        expects_row: bool,
+        row_id: str,
+        keep: int,
+        to_end: bool,
     ) -> None:
+        self._expects_row = expects_row
         self.settled, self._row_id, self._keep = settled, row_id, keep
         self._version, self._to_end = settled.version, to_end
         self.order = _Order.OLDEST_FIRST if settled.cursor else order
@@ -173,7 +187,7 @@ class _Walk:
 
     def is_done(self) -> bool:
         if self.order is _Order.OLDEST_FIRST:
-            return self._row_at != _NOT_SEEN and self.answered and not self._to_end
+            return self.saw_row and self.answered and not self._to_end
         if self.order is _Order.NEWEST_FIRST and self.found_row:
             return self._met_settled() or len(self._new_turns()) >= self._keep
         return False
@@ -198,17 +212,24 @@ class _Walk:
 
     @property
     def found_row(self) -> bool:
-        """Whether the row was seen, or its answer, which stands in for it."""
-        return self._row_at != _NOT_SEEN or self.answered
+        """Whether the row was seen, or its answer, where Cloud does not show the row itself."""
+        return self.saw_row or (self.answered and not self._expects_row)
+
+    @property
+    def saw_row(self) -> bool:
+        return self._row_at != _NOT_SEEN
 
     @property
     def answered(self) -> bool:
         return self._answer_at != _NOT_SEEN
 
     def has_passed_the_row(self) -> bool:
-        """A walk for a later row may have settled this one, and only its answer is then seen."""
-        remembered = (decode(turn)["id"] for turn in self.settled.turns)
-        return self._row_at == _NOT_SEEN and self._row_id in remembered
+        """Whether the row may lie in what is settled, as it does after a walk for a later row."""
+        if self.saw_row:
+            return False
+        if self._expects_row and not self.settled.whole:
+            return True
+        return any(decode(turn)["id"] == self._row_id for turn in self.settled.turns)
 
     def has_last(self, limit: int) -> bool:
         """False if the row lies among the turns that were counted on to follow the settled ones."""
