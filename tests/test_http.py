@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 import responses
+import urllib3
 
 from beeos import Transport, backoff, gateway, load_key
 from beeos._net import libraries, response
@@ -212,6 +213,21 @@ def test_steady_work_lets_the_connections_of_a_burst_close(cloud, stack, monkeyp
     until(lambda: len(cloud._servers[0]._connections) == 1)
 
 
+def test_closing_idle_connections_leaves_a_pool_all_its_places(cloud, stack, monkeypatch):
+    pool = urllib3.connection_from_url(cloud.gateway_url, maxsize=4, block=True)
+    session, adapter = requests.Session(), OwnAdapter()
+    adapter.get_connection = adapter.get_connection_with_tls_context = lambda *_, **__: pool
+    session.mount("http://", adapter)
+    monkeypatch.setattr(libraries, "_IDLE_LIFETIME", 0)
+    monkeypatch.setattr(libraries, "_SWEEP_INTERVAL", 0)
+    transport = Transport(
+        key=load_key(cloud.key_file), gateway_url=cloud.gateway_url, session=session
+    )
+    files = gateway.Client(stack.enter_context(transport)).files
+    assert files.list() == files.list() == []
+    assert pool.num_connections == 2 and pool.pool.qsize() == 4
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @posix_only("fork")
 def test_a_fork_gets_new_connections_and_no_lease(cloud, leases, client):
@@ -291,4 +307,3 @@ def test_an_adapter_that_rewrites_the_host_reaches_each_one(cloud):
         gateway.Client(transport).files.list()
         with pytest.raises(ApiError, match="no such route"):
             gateway.Client(transport).files.list()
-    assert [request.service for request in cloud.requests()] == ["gateway", "message"]

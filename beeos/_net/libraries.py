@@ -323,7 +323,7 @@ class _Adapter(HTTPAdapter):
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
 
     def close_idle_connections(self) -> None:
-        """A pool hands out its newest connection, so it never looks at those that a burst left."""
+        """Close those that a burst left. The pool never would: it looks only at its newest."""
         pool, now = self._used_pool, steady()
         if pool is None or now - self._last_sweep < _SWEEP_INTERVAL:
             return
@@ -332,11 +332,15 @@ class _Adapter(HTTPAdapter):
         with contextlib.suppress(queue.Empty):
             while kept is not None:
                 newest_first.append(kept.get_nowait())
-        for connection in filter(None, reversed(newest_first)):  # None marks a free place
-            if isinstance(connection, _Connection) and now - connection.last_used < _IDLE_LIFETIME:
-                pool._put_conn(connection)
-            else:
-                connection.close()
+        idle = [
+            connection
+            for connection in filter(None, newest_first)  # None marks a free place
+            if now - getattr(connection, "last_used", 0.0) >= _IDLE_LIFETIME
+        ]
+        for connection in reversed(newest_first):
+            pool._put_conn(None if connection in idle else connection)
+        for connection in idle:
+            connection.close()
 
 
 class _PlainAdapter(_Adapter):
