@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -307,3 +309,15 @@ def test_an_adapter_that_rewrites_the_host_reaches_each_one(cloud):
         gateway.Client(transport).files.list()
         with pytest.raises(ApiError, match="no such route"):
             gateway.Client(transport).files.list()
+    assert [request.service for request in cloud.requests()] == ["gateway", "message"]
+
+
+def test_under_gevent_a_call_can_be_stopped_before_it_has_a_socket():
+    program = (
+        "from gevent import monkey; monkey.patch_all()\n"
+        "from beeos._net.exchange import Exchange, WatchedEvent\n"
+        "stop = WatchedEvent(); exchange = Exchange(1, stop); stop.set(); print(exchange.stopped)"
+    )
+    pytest.importorskip("gevent")
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=PATIENCE)
+    assert (ran.stdout.strip(), ran.stderr) == (b"True", b"")

@@ -88,10 +88,12 @@ class Exchange:
 
     def _cut(self) -> None:
         self.stopped, sock = True, self._socket
+        if sock is None:
+            return
         with contextlib.suppress(OSError, TypeError):
             # Not SSLSocket.shutdown, which drops its TLS state under the reader's feet.
             socket.socket.shutdown(sock, socket.SHUT_RDWR)
-        if sys.platform == "win32" and sock:
+        if sys.platform == "win32":
             windows.wake_waiters(sock)
 
     def _forget_socket(self) -> None:
