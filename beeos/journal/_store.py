@@ -1,8 +1,8 @@
 """The journal's one table. Any thread may call; each write is one transaction.
 
-An operation is `received` (tried, but its handler has not started), `began`, `finished` (its
-verdict is known here), and then `settled` (Cloud has it), `refused` (Cloud will not take it)
-or `abandoned` (given up).
+An operation is `received` (it has had its turn, but its handler has not started), `began`,
+`finished` (its verdict is known here), and then `settled` (Cloud has it), `refused` (Cloud will
+not take it) or `abandoned` (given up).
 
 The harness's workers and its intake write here, and the upkeep thread restores lost files. The one
 lock, taken by `with self`, guards the connection and the hold on the folder. It is held across
@@ -230,7 +230,7 @@ def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
     try:
         uri = f"{Path(where).absolute().as_uri()}?{how}"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
-            # One that was only received, and has failed no try, is still just waiting to run.
+            # One that was only received, and has failed no try, needs nobody's attention.
             is_open = "state != 'settled' AND (state != 'received' OR tries > 0)"
             query = f"SELECT {_COLUMNS} FROM operations WHERE {is_open} ORDER BY seq"
             return [_entry(row) for row in db.execute(query)] if _version(db, where) else []
