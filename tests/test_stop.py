@@ -130,6 +130,7 @@ def test_a_stop_that_was_heard_and_forgotten_is_read_again(cloud, answer, ran, m
 
 def outcome_of_a_duplicate(cloud, harness, prompt):
     """It comes once the socket is up and the queue has been empty, ahead of the redelivery."""
+    until(lambda: prompt._ledger.handed_out)  # or the batch that is lost would hold "warm" too
     until(lambda: not harness.stats()["missing"]["realtime"])
     for _ in range(2):  # the second comes by a read that began after the socket was up
         cloud.prompt("warm", conversation_id="other").wait()
