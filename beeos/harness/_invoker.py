@@ -30,39 +30,26 @@ class Invoker:
         self._loop: EventLoop | None = None
         self._is_closed = False
 
+    @contextlib.contextmanager
+    def wrapped(self, call: Any, check: Callable[[], object]) -> Generator[None, None, None]:
+        """The user's wrappers. Each may wait, so `check()` follows it and may raise."""
+        with contextlib.ExitStack() as wrappers:
+            for factory in self._wrappers:
+                wrappers.enter_context(_never_swallowing(factory(call)))
+                check()
+            yield
+
     def call(self, function: Callable[[Any], Any], call: Any, cancelled: WatchedEvent) -> Any:
         """Gives what the handler returns."""
-        with self._wrapped(call):
-            result = call_user_code(function, call)
-            if inspect.isawaitable(result):
-                return self._event_loop().run(result, None, cancelled)
-            return result
-        return None  # a wrapper has swallowed an exception
+        result = call_user_code(function, call)
+        if inspect.isawaitable(result):
+            return self._event_loop().run(result, None, cancelled)
+        return result
 
     def stream(
         self, function: Callable[[Any], Any], call: Any, cancelled: WatchedEvent, on_piece: OnPiece
     ) -> str | None:
         """Pass on each piece that the handler yields, and give the text that it returns."""
-        with self._wrapped(call):
-            return self._stream(function, call, cancelled, on_piece)
-        return None
-
-    def stack_of(self, worker: threading.Thread) -> str:
-        """Where the handler is that this worker runs or waits for."""
-        from ._stacks import of_thread
-
-        return (self._loop and self._loop.stack_of(worker)) or of_thread(worker)
-
-    @contextlib.contextmanager
-    def _wrapped(self, call: Any) -> Generator[None, None, None]:
-        with contextlib.ExitStack() as wrappers:
-            for factory in self._wrappers:
-                wrappers.enter_context(factory(call))
-            yield
-
-    def _stream(
-        self, function: Callable[[Any], Any], call: Any, cancelled: WatchedEvent, on_piece: OnPiece
-    ) -> str | None:
         result = call_user_code(function, call)
         if not _has_pieces(result) and (
             inspect.isawaitable(result) or hasattr(result, "__aiter__")
@@ -73,6 +60,12 @@ class Invoker:
         if result is None or isinstance(result, str):
             return result
         raise TypeError(f"this handler returns str or yields pieces, not {type(result).__name__}")
+
+    def stack_of(self, worker: threading.Thread) -> str:
+        """Where the handler is that this worker runs or waits for."""
+        from ._stacks import of_thread
+
+        return (self._loop and self._loop.stack_of(worker)) or of_thread(worker)
 
     def close(self) -> None:
         with self._lock:
@@ -90,6 +83,20 @@ class Invoker:
                 # Each handler that waits for another agent holds one of these threads.
                 self._loop = EventLoop(threads=32 + 4 * self._workers + MAX_ASIDE)
             return self._loop
+
+
+@contextlib.contextmanager
+def _never_swallowing(wrapper: ContextManager[object]) -> Generator[None, None, None]:
+    """A wrapper may log a failure or raise another, but cannot turn it into a success."""
+    failure = None
+    with wrapper:
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+    if failure is not None:
+        raise failure
 
 
 def _has_pieces(result: Any) -> bool:

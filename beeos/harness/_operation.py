@@ -50,6 +50,7 @@ MAX_TRIES = 8
 LookForStop = Callable[["Operation", threading.Event], None]
 # Besides these, only the end of a drain interrupts a handler that runs.
 _REASONS: dict[str, CancelReason] = {"cancelled": "user", "expired": "deadline"}
+_A_LOOK_HOLDS_FOR = 0.01  # seconds. If wrappers take longer, the look for a Stop is made again.
 _MAX_RESULT = 16 << 20  # bytes of JSON
 
 
@@ -145,7 +146,7 @@ class Operation:
         if phase is Phase.READY and self._workers.scheduler.is_aside(self._slot):
             self._workers.scheduler.run(self._slot, partial(self._resume, handler, look_for_stop))
         elif phase is Phase.READY:
-            self._run_and_settle(handler)
+            self._run_and_settle(handler, look_for_stop)
         elif phase is Phase.REPORTING:
             self._settle()
 
@@ -156,10 +157,10 @@ class Operation:
         except Exception as error:
             if self.phase is Phase.READY and self._may_come_back(error):
                 self.release(Event.POSTPONE)
-        self._run_and_settle(handler)
+        self._run_and_settle(handler, look_for_stop)
 
-    def _run_and_settle(self, handler: Handler) -> None:
-        if self._move(Event.BEGIN) and self._run_once(handler) is Phase.REPORTING:
+    def _run_and_settle(self, handler: Handler, look_for_stop: LookForStop) -> None:
+        if self._move(Event.BEGIN) and self._run_once(handler, look_for_stop) is Phase.REPORTING:
             self._settle()
 
     def _start(self, handler: Handler, look_for_stop: LookForStop) -> JsonObject | None:
@@ -176,7 +177,7 @@ class Operation:
         except OperationError as error:
             return _assumed.failure(self.id, str(error.code), str(error))
 
-    def _run_once(self, handler: Handler) -> Phase | None:
+    def _run_once(self, handler: Handler, look_for_stop: LookForStop) -> Phase | None:
         """Run the handler, once the disk has its start. Gives the phase that its end leads to.
 
         The journal hears of it only in RUNNING, from which no drain sends the operation back.
@@ -191,19 +192,27 @@ class Operation:
         if not may_run:
             return self._move(Event.FINISH, _assumed.unknown(self.id), recovering=True)
         self.timeline.began_at = steady()
-        response = self._run(handler)
+        response = self._run(handler, look_for_stop)
         try:
             self.ticket.current()
         except LeaseLost:  # which may be what ended the handler
             self.release()
         return self._move(Event.FINISH, response)
 
-    def _run(self, handler: Handler) -> JsonObject:
+    def _run(self, handler: Handler, look_for_stop: LookForStop) -> JsonObject:
+        began = steady()
+
+        def check() -> None:
+            if steady() - began > _A_LOOK_HOLDS_FOR:
+                look_for_stop(self, self._cancelled)
+            self.current()
+
         try:
             step_aside = partial(self._workers.scheduler.step_aside, self._slot)
             with bound_to_handler(self.link.http, self.ticket, self, step_aside):
                 self.current()
-                return self._answer(handler) if self._report.reply else self._call(handler)
+                run = self._answer if self._report.reply else self._call
+                return run(handler, check)
         except BaseException as error:  # sys.exit() in a handler fails only its operation
             self._log_failure(error)
             if isinstance(error, OperationError):
@@ -219,9 +228,11 @@ class Operation:
         elif not (was_cancelled or isinstance(error, (LeaseLost, OperationError))):
             self._log.error("the %s handler failed", method, exc_info=error)
 
-    def _call(self, handler: Handler) -> JsonObject:
+    def _call(self, handler: Handler, check: Callable[[], None]) -> JsonObject:
         call = Call(self._report, Scope(self, self._cancelled))
-        result = self._services.invoker.call(handler.function, call, self._cancelled)
+        invoker = self._services.invoker
+        with invoker.wrapped(call, check):
+            result = invoker.call(handler.function, call, self._cancelled)
         result = _assumed.result_of(self.invocation.method, result, handler.took_effect)
         # Copied through JSON inside its envelope: what cannot be sent fails here, not later.
         data = encode({"payload": _assumed.success(result)})
@@ -230,7 +241,7 @@ class Operation:
         response: JsonObject = decode_batch(data, exact=True)["payload"]
         return response
 
-    def _answer(self, handler: Handler) -> JsonObject:
+    def _answer(self, handler: Handler, check: Callable[[], None]) -> JsonObject:
         reply, ending = self._report.reply, _assumed.COMPLETED
         assert reply
         stream = core_of(reply)
@@ -238,8 +249,9 @@ class Operation:
             reply.set_body("")
         try:
             prompt = Prompt(self._report, Scope(self, self._cancelled), reply)
-            write = partial(_write, reply)
-            last = self._services.invoker.stream(handler.function, prompt, self._cancelled, write)
+            invoker, write = self._services.invoker, partial(_write, reply)
+            with invoker.wrapped(prompt, check):
+                last = invoker.stream(handler.function, prompt, self._cancelled, write)
             stream.add_last(last or "")
         except ReplyClosed:
             if not (stream.ending or stream.ended):

@@ -59,9 +59,12 @@ class _Cancellable(NamedTuple):
     leases: LeaseSource
     cancelled: WatchedEvent
 
-    def current(self) -> Lease:
+    def check(self) -> None:
         if self.cancelled.is_set():
             raise Cancelled("the request is cancelled")
+
+    def current(self) -> Lease:
+        self.check()
         return self.leases.current()
 
 
@@ -184,19 +187,18 @@ class Requests:
 
     def _call(self, held: _Held, request: chat.Request) -> str:
         pieces: list[str] = []
+        invoker, cancellable = self._services.invoker, _Cancellable(self._leases, held.cancelled)
 
         def gather(piece: Any) -> None:
-            if held.cancelled.is_set():
-                raise Cancelled("the request is cancelled")
+            cancellable.check()
             if not isinstance(piece, (dict, type(None))):  # an answer has no typed parts
                 pieces.append(piece)
 
         http = core_of(self._services.transport)
         step_aside = partial(self._scheduler.step_aside, held.slot)
-        with bound_to_handler(
-            http, self._leases, _Cancellable(self._leases, held.cancelled), step_aside
-        ):
-            gather(self._services.invoker.stream(self._function, request, held.cancelled, gather))
+        bound = bound_to_handler(http, self._leases, cancellable, step_aside)
+        with bound, invoker.wrapped(request, cancellable.check):
+            gather(invoker.stream(self._function, request, held.cancelled, gather))
         return "".join(pieces)
 
     def _cut_short(self, id: str, reason: CancelReason, failure: str) -> None:

@@ -1,0 +1,93 @@
+"""A failure is never a success, and a Stop holds while a wrapper waits."""
+
+import contextlib
+import threading
+import time
+
+import pytest
+
+from beeos import Harness, OperationError
+from beeos.harness import _missed_stops
+from support import PATIENCE, until
+
+
+def swallowing(call):
+    return contextlib.suppress(Exception)
+
+
+def half_an_answer(prompt):
+    yield "The total is "
+    raise RuntimeError("the database is down")
+
+
+async def failing(call):
+    raise OperationError("INVALID_INVOCATION", "no")
+
+
+def test_a_wrapper_that_swallows_an_exception_makes_no_success(cloud, harness):
+    seen = []
+
+    @harness.around
+    @contextlib.contextmanager
+    def outer(call):
+        try:
+            yield
+        except Exception as error:
+            seen.append(type(error))
+
+    harness.around(swallowing)
+    harness.on_prompt(half_an_answer)
+    harness.on("models/list")(failing)
+    harness.on_request(half_an_answer)
+    cloud.serve(harness).realtime.wait(PATIENCE)
+    prompt = cloud.prompt("hi").wait()
+    assert (prompt.outcome, prompt.reply["state"]) == ("failed", "failed")
+    assert cloud.call("models/list").wait().code == "INVALID_INVOCATION"
+    request = cloud.ask("hi")
+    assert cloud.wait_until(lambda: cloud.answers(request))[0]["type"] == "agent_reply_error"
+    assert seen == [RuntimeError, OperationError, RuntimeError]
+
+
+def test_nor_does_one_that_swallows_an_inner_wrappers_refusal(cloud, harness):
+    def refusing(call):
+        raise OperationError("UNAUTHORIZED_TARGET")
+
+    harness.around(swallowing)
+    harness.around(refusing)
+    harness.on_prompt(lambda prompt: "ran")
+    cloud.serve(harness)
+    assert cloud.prompt("hi").wait().code == "UNAUTHORIZED_TARGET"
+
+
+@pytest.mark.parametrize("kind", ["prompt", "prompt with no socket", "request"])
+def test_a_stop_while_a_wrapper_waits_keeps_the_handler_from_running(
+    cloud, gate, monkeypatch, kind
+):
+    monkeypatch.setattr(_missed_stops, "LOOK_EVERY", 3600)
+    harness = Harness(**cloud.settings, realtime=kind != "prompt with no socket")
+    entered, left, ran, calls = threading.Event(), threading.Event(), [], []
+
+    @harness.around
+    @contextlib.contextmanager
+    def waiting(call):
+        calls.append(call)
+        entered.set()
+        gate.wait(PATIENCE)
+        time.sleep(0.02)  # long enough to count as a wait
+        try:
+            yield
+        finally:
+            left.set()
+
+    (harness.on_request if kind == "request" else harness.on_prompt)(ran.append)
+    cloud.serve(harness)
+    asked = cloud.ask("send") if kind == "request" else cloud.prompt("send")
+    assert entered.wait(PATIENCE)
+    if kind == "request":
+        cloud.publish({"id": "stop", "type": "chat_cancel", "reply_to": asked["id"]})
+    else:
+        cloud.press_stop(asked)
+    if kind != "prompt with no socket":
+        until(calls[0].cancelled.is_set)
+    gate.set()
+    assert left.wait(PATIENCE) and not ran and calls[0].cancel_reason == "user"
