@@ -8,7 +8,7 @@ import pytest
 
 from beeos import Harness, OperationError
 from beeos.harness import _missed_stops
-from support import PATIENCE, until
+from support import APPEND, PATIENCE, is_response, until
 
 
 def swallowing(call):
@@ -91,3 +91,24 @@ def test_a_stop_while_a_wrapper_waits_keeps_the_handler_from_running(
         until(calls[0].cancelled.is_set)
     gate.set()
     assert left.wait(PATIENCE) and not ran and calls[0].cancel_reason == "user"
+
+
+def counted(harness):
+    until(lambda: any(harness.stats()["operations_total"].values()))
+    return [name for name, count in harness.stats()["operations_total"].items() if count]
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(400, "abandoned"), (413, "failed")])
+def test_a_response_that_cloud_refuses_is_counted_as_what_it_became(cloud, status, outcome):
+    cloud.inject(APPEND, status=status, code="refused", when=is_response)
+    harness = cloud.serve(lambda prompt: "done")
+    cloud.prompt("hi")
+    assert counted(harness) == [outcome]
+
+
+@pytest.mark.parametrize("handler", [lambda r: r.fail("no") and None, lambda r: "x" * (2 << 20)])
+def test_a_request_that_gets_a_failure_is_counted_as_failed(cloud, harness, handler):
+    harness.on_request(handler)
+    cloud.serve(harness).realtime.wait(PATIENCE)
+    cloud.ask("hi")
+    assert counted(harness) == ["failed"]

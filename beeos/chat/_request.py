@@ -34,6 +34,7 @@ class Request(Turn):
         self.conversation_id: str = _turns.conversation_of(row)
         self.sender: str = row.get("sender", "")
         self.content: JsonObject = as_object(row.get("content"))
+        self.has_failed = False  # its answer is a failure
         # What a wrapper from `harness.around` may read of any call.
         self.operation_id, self.method = self.id, REQUEST
         self.deadline: float | None = None
@@ -54,4 +55,6 @@ class Request(Turn):
 
     def fail(self, error: str) -> Message | None:
         """As `answer`, but tells the sender that no answer will come."""
-        return self._send("agent_reply_error", {"error": error})
+        row = self._send("agent_reply_error", {"error": error})
+        self.has_failed |= row is not None
+        return row

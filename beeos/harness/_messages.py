@@ -7,6 +7,7 @@ at a time: the one that starts the operation, and then the one that reports it.
 from __future__ import annotations
 
 import contextlib
+from typing import NamedTuple
 
 from .._net.caller import ForeignAnswer
 from ..errors import ApiError, Cancelled, LeaseLost, LimitError, NetworkError
@@ -15,6 +16,11 @@ from ..wire._answers import is_finished
 from ..wire._types import JsonObject, OperationHistory
 from ._link import Link
 from ._progress import Progress
+
+
+class Closed(NamedTuple):
+    outcome: str  # as Cloud has it, or "abandoned" if it has not taken all of the end
+    refusal: str  # what Cloud would not take; empty if it took all
 
 
 class Messages:
@@ -48,8 +54,8 @@ class Messages:
             self._may_be_answered = True
         return finished
 
-    def respond(self, response: JsonObject) -> str | None:
-        """Append the final response, after all progress. Says why, if Cloud refuses it for good."""
+    def respond(self, response: JsonObject) -> Closed:
+        """Append the final response, after all progress."""
         self.progress.flush()
         if said := response.get("error"):  # an earlier release journalled any code at all
             response = _assumed.failure(self._id, said["code"], said["message"])
@@ -63,7 +69,7 @@ class Messages:
             self._link.log.error("%s (%s)", message, error)
             return self._respond(_assumed.failure(self._id, code, message))
 
-    def _respond(self, response: JsonObject) -> str | None:
+    def _respond(self, response: JsonObject) -> Closed:
         def attempt() -> None:
             if self._may_be_answered and self._is_finished():
                 return
@@ -76,8 +82,8 @@ class Messages:
         except ApiError as error:
             if error.status not in _assumed.RESPONSE_REFUSED:
                 raise
-            return f"the final response is refused ({error})"
-        return None
+            return Closed("abandoned", f"the final response is refused ({error})")
+        return Closed(response["outcome"], "")
 
     def _send_progress(self, payload: JsonObject) -> bool:
         optional = self._link.optional(_assumed.PROGRESS, even_temporary=True)

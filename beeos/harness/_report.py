@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from .._runtime.face import core_of
 from ..chat._stream import Stream
@@ -22,17 +22,12 @@ from ..wire._answers import is_finished
 from ..wire._methods import CLEAR
 from ..wire._types import CancelReason, JsonObject
 from ._link import Link
-from ._messages import Messages
+from ._messages import Closed, Messages
 from ._replies import end_reply, open_reply, read_reply, take_over
 from ._run import RunRecord
 
 if TYPE_CHECKING:
     from ._clear import Boundary
-
-
-class Closed(NamedTuple):
-    outcome: str
-    refusal: str  # what Cloud would not take; empty if it took all
 
 
 class Report:
@@ -125,8 +120,9 @@ class Report:
             self.run_record.finish(stream.ending or _assumed.FAILED, last_try=last_try)
         if self._boundary:
             self._boundary.close(recovering=recovering, last_try=last_try)
-        refusals.append(self.messages.respond(response))
-        return Closed(response["outcome"], "; ".join(filter(None, refusals)))
+        closed = self.messages.respond(response)
+        refusal = "; ".join(filter(None, [*refusals, closed.refusal]))
+        return Closed("abandoned", refusal) if refusal else closed
 
     def _end_handlers_streams(self, ending: _assumed.Ending) -> list[str | None]:
         refusals = []

@@ -178,12 +178,8 @@ class Requests:
             failure = "the handler failed"  # its own words may hold secrets
         held.request = None
         if self._claim(request.id):
-            # Neither sends anything if the handler has answered by itself.
-            send = (
-                partial(request.fail, failure) if failure else partial(_send_answer, request, text)
-            )
             with self._workers.waiting_for_cloud(held.slot):
-                self._answer(held, send, "failed" if failure else "succeeded")
+                self._answer(held, partial(_send_answer, request, text, failure))
 
     def _call(self, held: _Held, request: chat.Request) -> str:
         pieces: list[str] = []
@@ -208,7 +204,7 @@ class Requests:
                 request.cancel_reason = reason
             self._let_go(held)
             send = partial(self._send_failure, held.row, failure)
-            self._workers.report(held.slot.lane, partial(self._answer, held, send, "cancelled"))
+            self._workers.report(held.slot.lane, partial(self._answer, held, send))
 
     def _claim(self, id: str) -> _Held | None:
         with self._lock:
@@ -217,17 +213,19 @@ class Requests:
                 self._answering.add(held)
             return held
 
-    def _send_failure(self, row: Message, failure: str) -> None:
+    def _send_failure(self, row: Message, failure: str) -> str:
         request = self._chat(self._stopped).request(row)  # the handler's own refuses to work by now
         if request:
             request.fail(failure)
+        return "cancelled"
 
-    def _answer(self, held: _Held, send: Callable[[], object], outcome: str) -> None:
+    def _answer(self, held: _Held, send: Callable[[], str]) -> None:
+        """`send()` gives the outcome."""
+        outcome = "abandoned"
         try:
-            send()
+            outcome = send()
         except BeeOSError as error:
             operation_log(held.row["id"]).error("the request is left unanswered: %s", error)
-            outcome = "abandoned"
         finally:
             self._scheduler.leave(held.slot)
             with self._lock:
@@ -252,11 +250,16 @@ class Requests:
         return chat.Client(self._services.transport, scope)
 
 
-def _send_answer(request: chat.Request, text: str) -> None:
-    try:
-        request.answer(text)
-    except ApiError as error:
-        if error.status != 413:
-            raise
-        operation_log(request.id).error("the answer is larger than Cloud accepts")
-        request.fail("the answer is larger than Cloud accepts")
+def _send_answer(request: chat.Request, text: str, failure: str | None) -> str:
+    """Gives the outcome. Nothing is sent if the handler has answered by itself."""
+    if failure is None:
+        try:
+            request.answer(text)
+        except ApiError as error:
+            if error.status != 413:
+                raise
+            failure = "the answer is larger than Cloud accepts"
+            operation_log(request.id).error(failure)
+    if failure is not None:
+        request.fail(failure)
+    return "failed" if failure is not None or request.has_failed else "succeeded"
