@@ -7,6 +7,7 @@ import time
 import pytest
 
 from beeos import Harness, OperationError
+from beeos.errors import ApiError
 from beeos.harness import _missed_stops
 from support import APPEND, PATIENCE, is_response, until
 
@@ -112,3 +113,19 @@ def test_a_request_that_gets_a_failure_is_counted_as_failed(cloud, harness, hand
     cloud.serve(harness).realtime.wait(PATIENCE)
     cloud.ask("hi")
     assert counted(harness) == ["failed"]
+
+
+@pytest.mark.parametrize("kind", ["harness", "lease client"])
+@pytest.mark.parametrize(
+    ("leaving", "raised"), [(None, ApiError), (SystemExit, ApiError), (KeyError, KeyError)]
+)
+def test_leaving_the_block_raises_what_ended_it(cloud, new_leases, tmp_path, kind, leaving, raised):
+    cloud.serve(print).stop()
+    empty = {"state_dir": tmp_path / "empty"}
+    subject = Harness(**{**cloud.settings, **empty}) if kind == "harness" else new_leases(**empty)
+    assert subject.error is None
+    with pytest.raises(raised), subject:
+        until(lambda: subject.error)
+        if leaving:
+            raise leaving
+    assert subject.error.code == "owner_reset_required"

@@ -28,7 +28,7 @@ from .._runtime.callbacks import blocking
 from .._runtime.face import Face, core_of
 from .._runtime.signals import handling_signals, stop_signals
 from .._runtime.threads import on_own_thread
-from ..errors import ConfigError
+from ..errors import BeeOSError, ConfigError
 from ..wire import _assumed
 from ..wire._methods import check_method
 from ..wire._types import Message, Method
@@ -112,6 +112,11 @@ class Harness(Face[Lifecycle]):
         """The state folder, where a handler may keep files too. None with `journal="memory"`."""
         settings = self._core.setup.settings
         return settings.state_dir if settings.journal == "disk" else None
+
+    @property
+    def error(self) -> BeeOSError | None:
+        """What has ended the harness since its last start, or None."""
+        return self._core.latest.fatal
 
     def on(self, method: Method, *, idempotent: bool = False) -> Callable[[_OnCall], _OnCall]:
         """Handle a runtime method. An `idempotent` handler runs again if it was cut short."""
@@ -224,8 +229,11 @@ class Harness(Face[Lifecycle]):
         self.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
+        """Raises the error that ended the harness, unless the block has an error of its own."""
         self.stop()
+        if self.error and not any(isinstance(each, Exception) for each in exc_info):
+            raise self.error
 
     def _check_handler(self, function: Callable[[Any], object]) -> None:
         if self._core.latest.alive:

@@ -9,6 +9,7 @@ from .. import backoff
 from .._net.transport import Transport
 from .._runtime.callbacks import blocking
 from .._runtime.face import Face, core_of
+from ..errors import BeeOSError
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
 from ..wire._types import ConnectionState
 from ._identity import IdentityStore, state_folder
@@ -49,6 +50,11 @@ class Client(Face[Keeper]):
         self._core = Keeper(registrar, store, fenced_retry, starvation_after, connection_status)
         registrar.advertise(methods, capabilities)
 
+    @property
+    def error(self) -> BeeOSError | None:
+        """What has ended the client since its last start, or None."""
+        return self._core.fatal
+
     def on_change(self, listener: _OnChange) -> _OnChange:
         """Call `listener(lease)` for each new lease, and with None when it is lost."""
         self._core.change_listeners.append(blocking(listener))
@@ -79,5 +85,8 @@ class Client(Face[Keeper]):
         self.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
+        """Raises the error that ended the client, unless the block has an error of its own."""
         self.stop()
+        if self.error and not any(isinstance(each, Exception) for each in exc_info):
+            raise self.error

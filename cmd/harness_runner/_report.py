@@ -50,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
             deadline = time.monotonic() + _PATIENCE
             while not trial.over.wait(0.2) and time.monotonic() < deadline:
                 if not _command.is_running(harness):
-                    raise _command.fatal_error(harness) or KeyboardInterrupt
+                    raise harness.error or KeyboardInterrupt
     finally:
         path.write_text(findings.text(), "utf-8")
         print(f"wrote {path}. It holds no credential, id or chat text.")

@@ -60,7 +60,9 @@ class Testbed(LocalCloud):
                 'or pass its name, as in serve("bot:harness")'
             )
         began = time.monotonic()
-        self._harnesses.enter_context(harness).lease.wait(20)
+        harness.start()
+        self._harnesses.callback(harness.stop)
+        harness.lease.wait(20)
         if chosen.agents or chosen.agent_sync is not None:
             self._wait_for_sync(began)
         if sdk_of(harness).is_dialling(harness) and has_sockets():
