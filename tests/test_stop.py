@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from beeos.delivery import _intake
 from beeos.delivery._intake import Intake
 from beeos.harness import _cancels, _missed_stops
 from beeos.harness._state import Phase
@@ -104,8 +105,9 @@ def test_one_refusal_does_not_let_a_stopped_prompt_run(cloud, answer, ran):
 
 
 @pytest.mark.parametrize("rows_are_published", [True, False])
-def test_nothing_is_read_while_the_socket_is_up(cloud, answer, rows_are_published):
+def test_nothing_is_read_while_the_socket_is_up(cloud, answer, monkeypatch, rows_are_published):
     if not rows_are_published:
+        monkeypatch.setattr(_intake, "RETURN_WITHIN", 0)  # as once the start is long past
         cloud._chat.on_created = lambda row: None
     cloud.serve(answer).realtime.wait(PATIENCE)
     for _ in range(2):  # the second comes by a read that began after the socket was up
@@ -139,6 +141,28 @@ def outcome_of_a_duplicate(cloud, harness, prompt):
     return prompt.outcome
 
 
+@pytest.fixture
+def long_past_the_start(monkeypatch):
+    """The first wait for strays is over, so only what the test does can begin another."""
+    expect_strays = Intake._expect_strays
+    monkeypatch.setattr(
+        Intake, "_expect_strays", lambda _: setattr(Intake, "_expect_strays", expect_strays)
+    )
+
+
+def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_the_last_process_held(
+    cloud, answer, ran
+):
+    first = cloud.serve(answer, drain_timeout=0)
+    head, prompt = cloud.prompt("long"), cloud.prompt("stopped")
+    until(lambda: head.text and first.stats()["operations_held"] == 2)
+    first.stop()
+    cloud.press_stop(prompt)
+    harness = cloud.serve(answer)
+    assert outcome_of_a_duplicate(cloud, harness, prompt) == "cancelled" and "stopped" not in ran
+
+
+@pytest.mark.usefixtures("long_past_the_start")
 def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_was_lost(cloud, answer, ran):
     cloud.press_stop(prompt := cloud.prompt("stopped"))
     cloud.inject(READ, drop=True, after_commit=True)
@@ -146,6 +170,7 @@ def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_was_lost(cloud, answe
     assert outcome_of_a_duplicate(cloud, harness, prompt) == "cancelled" and "stopped" not in ran
 
 
+@pytest.mark.usefixtures("long_past_the_start")
 def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_outlasted_its_lease(
     cloud, answer, ran, monkeypatch
 ):
@@ -161,6 +186,7 @@ def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_outlasted_its_lease(
     assert outcome_of_a_duplicate(cloud, harness, prompt) == "cancelled" and "stopped" not in ran
 
 
+@pytest.mark.usefixtures("long_past_the_start")
 def test_a_stop_holds_for_the_duplicate_of_a_delivery_that_went_back(cloud, answer, ran):
     harness = cloud.serve(answer)
     head, prompt = cloud.prompt("long"), cloud.prompt("stopped")

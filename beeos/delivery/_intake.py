@@ -146,13 +146,16 @@ class Intake:
 
     def _read(self) -> None:
         delays, backlog = PERSISTENT.delays(), False
-        fewer, fewer_until = 1, 0.0
+        fewer, fewer_until, served = 1, 0.0, None
         while True:
             held, count = self._wait_for_room(backlog)
             if self._paused.is_set():
                 return
             if held is None:
                 continue
+            if held != served:  # an earlier process or lease may have left deliveries out
+                served = held
+                self._expect_strays()
             began = steady()
             if began < fewer_until:
                 count = min(count, fewer)
@@ -201,7 +204,8 @@ class Intake:
             if deliveries and not (self._working or self._unacked):
                 self._renew_at = steady() + self._renew_interval
                 self._for_renewer.notify()
-            queued_after = -math.inf if steady() < self._strays_until else self._emptied_at
+            # An empty queue shows that a prompt is new only if no stray was out at the time.
+            queued_after = -math.inf if self._emptied_at < self._strays_until else self._emptied_at
             for delivery in deliveries:
                 ticket = Ticket(delivery, Pinned(self._leases, held), self._finish, queued_after)
                 if ticket.id not in self._working and ticket.id not in self._unacked:
