@@ -3,10 +3,8 @@
 import gzip
 import io
 import os
-import platform
 import signal
 import subprocess
-import sysconfig
 
 import pytest
 
@@ -14,17 +12,7 @@ from beeos import Harness, gateway, journal, keygen, load_key
 from beeos.delivery import _intake
 from beeos.errors import BeeOSError, ConfigError
 from beeos.lease import _keeper
-from support import PATIENCE, RUNNER, posix_only, until
-
-glibc_only = pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc" or bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
-    reason="it is glibc's allocator that would keep the memory",
-)
-RESIDENT = """
-import pathlib, resource
-def resident():
-    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-"""
+from support import PATIENCE, RUNNER, posix_only
 
 
 @pytest.fixture
@@ -47,56 +35,6 @@ def answer(prompt):
         yield f"{child.exitcode} "
 """)
     assert set(cloud.prompt("hi").wait().text.split()) == {"-15"}
-
-
-@glibc_only
-def test_the_runner_gives_back_the_memory_of_large_texts(cloud, run):
-    run(f"""{RESIDENT}
-def answer(prompt):
-    bytes(8_000_000)  # once this is freed, glibc would put all smaller blocks in its heaps
-    before = resident()
-    pairs = [(b"x" * (500_000 + n), b"y" * (2_000 + n)) for n in range(100)]
-    kept = [small for _, small in pairs]
-    del pairs
-    return str(resident() - before)
-""")
-    assert int(cloud.prompt("hi").wait().text) < 10_000_000  # of 50 MB
-
-
-@glibc_only
-def test_the_runner_s_threads_reuse_each_other_s_memory(cloud, run):
-    run(f"""{RESIDENT}
-import threading
-def work(has_worked):
-    pairs = [(b"x" * 50_000, b"y" * 1_000) for _ in range(100)]
-    kept = [small for _, small in pairs]
-    del pairs
-    has_worked.release()
-    threading.Event().wait()  # a thread that ends hands its heap on
-def answer(prompt):
-    before, has_worked = resident(), threading.Semaphore(0)
-    for _ in range(8):
-        threading.Thread(target=work, args=[has_worked], daemon=True).start()
-        has_worked.acquire()
-    return str(resident() - before)
-""")
-    assert int(cloud.prompt("hi").wait().text) < 15_000_000  # of 40 MB
-
-
-@glibc_only
-def test_the_runner_gives_back_the_gaps_in_its_heaps(cloud, run):
-    run(f"""{RESIDENT}
-from harness_runner import _lifetime
-_lifetime._TRIM_EVERY = 0.05
-kept = []
-def answer(prompt):
-    if prompt.text == "work":
-        pairs = [(b"x" * 50_000, b"y" * (2_000 + n)) for n in range(1_000)]
-        kept.extend(small for _, small in pairs)
-    return str(resident())
-""")
-    peak = int(cloud.prompt("work").wait().text)
-    until(lambda: peak - int(cloud.prompt("look").wait().text) > 30_000_000)  # of 50 MB
 
 
 @posix_only("PID namespaces")

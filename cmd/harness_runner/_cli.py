@@ -61,11 +61,8 @@ def _obey(args: argparse.Namespace) -> int:
     (_logs.begin if args.command in ("run", "chat") else _logs.configure)(args)
     if args.command == "run":
         _lifetime.step_aside_as_pid_one()
-        _lifetime.keep_heaps_small()
         with contextlib.ExitStack() as stack:
-            harness = load_agent(args, args.flags, stack)
-            with _lifetime.trimming_heaps():
-                harness.run()
+            load_agent(args, args.flags, stack).run()
     elif args.command == "keygen":
         _keygen(args)
     elif args.command == "send":

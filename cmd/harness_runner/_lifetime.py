@@ -1,4 +1,4 @@
-"""The runner as a process: being PID 1, staying small, hearing Ctrl-C, and really exiting."""
+"""The runner as a process: being PID 1, hearing Ctrl-C, and really exiting."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Callable, Iterator, TypeVar
+from typing import Callable, TypeVar
 
 from beeos import _command
 
@@ -19,14 +19,6 @@ _T = TypeVar("_T")
 
 _SENT_BY_THE_KERNEL = 0x80  # si_code of a terminal's Ctrl-C, which the runner gets for itself
 _GRACE = 2.0
-_TRIM_EVERY = 10.0  # seconds
-# For each of glibc's variables: its number for `mallopt`, and our value.
-_MALLOC_SETTINGS = {
-    # Left alone, glibc raises this size after one large block, and keeps all smaller ones.
-    "MALLOC_MMAP_THRESHOLD_": (-3, 128 << 10),
-    # Left alone, it makes eight heaps for each core, and each stays as large as it ever was.
-    "MALLOC_ARENA_MAX": (-8, 2),
-}
 
 
 def step_aside_as_pid_one() -> None:
@@ -53,41 +45,6 @@ def step_aside_as_pid_one() -> None:
                 os._exit(
                     os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
                 )
-
-
-def keep_heaps_small() -> None:
-    """Have glibc give large blocks back to the system, and let the threads share two heaps."""
-    if mallopt := _from_glibc("mallopt"):
-        for variable, (number, value) in _MALLOC_SETTINGS.items():
-            if variable not in os.environ:
-                mallopt(number, value)
-
-
-@contextlib.contextmanager
-def trimming_heaps() -> Iterator[None]:
-    """Have glibc give back the free pages inside its heaps. By itself it only trims their ends."""
-    malloc_trim, is_over = _from_glibc("malloc_trim"), threading.Event()
-
-    def trim() -> None:
-        while malloc_trim and not is_over.wait(_TRIM_EVERY):
-            malloc_trim(0)
-
-    with contextlib.ExitStack() as ending:
-        with contextlib.suppress(RuntimeError):  # a lack of threads is for the harness to report
-            thread = threading.Thread(target=trim, name="heap-trimmer", daemon=True)
-            thread.start()
-            ending.callback(thread.join)
-            ending.callback(is_over.set)
-        yield
-
-
-def _from_glibc(name: str) -> Callable[..., object] | None:
-    if sys.platform == "linux":
-        with contextlib.suppress(ImportError, OSError):  # no ctypes, or a static Python
-            import ctypes
-
-            return getattr(ctypes.CDLL(None), name, None)
-    return None
 
 
 def interruptibly(function: Callable[[], _T]) -> _T:
