@@ -23,14 +23,14 @@ from .harness import Call, Harness
 from .harness import _settings as settings
 from .journal._folder import holder
 from .lease._identity import load as load_identity
-from .wire._routes import ROUTES, is_loopback
+from .wire._routes import ROUTES, check_encrypted
 from .wire._time import format_time
 from .wire._turns import text as text_of
 from .wire._types import Message
 
 __all__ = [
-    "POSIX_ONLY", "TRACE", "ask", "create_file", "expand", "format_time", "handling_signals",
-    "holder", "is_loopback", "load_identity", "require_posix", "settings", "stop_signals",
+    "POSIX_ONLY", "TRACE", "ask", "check_encrypted", "create_file", "expand", "format_time",
+    "handling_signals", "holder", "load_identity", "require_posix", "settings", "stop_signals",
     "text_of", "wait_for_end",
 ]  # fmt: skip
 

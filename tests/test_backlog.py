@@ -31,7 +31,7 @@ def test_50000_queued_cost_what_5000_do(cloud, spawn, tmp_path):
         seen.append((len(cloud._operations.claimed), threads, kilobytes))
     print("claimed, threads, kB resident:", seen)
     assert seen[0][:2] == seen[1][:2] and seen[0][0] == 8 + 32
-    # 8 workers, up to 8 senders, and 13 of the runner's own. A pool may also start a thread just as
+    # 8 workers, up to 8 senders, and 12 of the runner's own. A pool may also start a thread just as
     # another falls idle. A thread for each waiting prompt would make 32 more.
-    assert seen[0][1] <= 8 + 8 + 13 + 6
+    assert seen[0][1] <= 8 + 8 + 12 + 6
     assert seen[1][2] - seen[0][2] < 1024

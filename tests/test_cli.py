@@ -144,6 +144,7 @@ def test_settings_work_as_people_type_them(monkeypatch):
         "BEEOS_INSTANCE_ID": f" {INSTANCE.upper()} ",
         "BEEOS_KEY_FILE": "",
         "BRIDGE_KEY_FILE": SETTINGS["BEEOS_KEY_FILE"],
+        "BEEOS_ALLOW_HTTP": "Yes",
         "BEEOS_GRANTS": "Require",
         "BEEOS_REALTIME": "Off",
         "BEEOS_WORKERS": "3",

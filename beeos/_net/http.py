@@ -13,6 +13,7 @@ from .._runtime.threads import WatchedEvent, call_each, warn_if_on_event_loop
 from ..backoff import BackoffPolicy
 from ..errors import Cancelled, ConfigError
 from ..keys import Key
+from ..wire._routes import check_encrypted
 from . import trace
 from .clock import CloudClock
 from .exchange import Exchange
@@ -44,8 +45,11 @@ class Http:
         retry: BackoffPolicy,
         on_retry: OnRetry | None,
         patch_interval: float,
+        allow_http: bool,
     ) -> None:
-        self._patch_interval = patch_interval
+        self._patch_interval, self._allow_http = patch_interval, allow_http
+        for origin, _ in services.values():
+            self._check(origin)
         self.key, self.services, self._session = key, services, session
         self.timeout, self.retry, self.on_retry = timeout, retry, on_retry
         self.clock = CloudClock()
@@ -73,6 +77,7 @@ class Http:
         found = self._endpoints.get(origin)
         if found:
             return found
+        self._check(origin)  # Cloud names the sockets' and the files' origins only later
         from .libraries import Endpoint  # late, so that gevent can still patch before it
 
         if len(self._endpoints) >= _MAX_ORIGINS:
@@ -116,6 +121,10 @@ class Http:
             if trace.log.isEnabledFor(trace.TRACE):
                 status = response.status if response else "nothing"
                 trace.exchange(label, f"{method} {origin}{target}", headers, body, status, received)
+
+    def _check(self, origin: str) -> None:
+        if not self._allow_http:
+            check_encrypted(origin)
 
     def _notice_fork(self) -> None:
         if self._birthplace.forked:

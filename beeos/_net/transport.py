@@ -24,7 +24,8 @@ class Transport(Face[Http]):
     `session` lends its adapters, proxies, CA bundle and client certificate. `timeout` bounds
     each attempt as a whole. `retry` covers calls that are safe to repeat, and
     `on_retry(operation, attempt, seconds, error)` runs before each wait. `patch_interval` is the
-    least time in seconds between two patches of one reply, and 0 turns pacing off.
+    least time in seconds between two patches of one reply, and 0 turns pacing off. Without
+    `allow_http`, only loopback may be reached by http:// and ws://.
     """
 
     def __init__(
@@ -38,14 +39,16 @@ class Transport(Face[Http]):
         retry: backoff.BackoffPolicy | None = backoff.TRANSIENT,
         on_retry: OnRetry | None = None,
         patch_interval: float = 0.1,
+        allow_http: bool = False,
     ) -> None:
         if not 0 <= patch_interval <= 60:
             raise ConfigError("patch_interval must be a number of seconds from 0 to 60")
         services = {"gateway": _service("gateway_url", gateway_url)}
         if message_url is not None:
             services["message"] = _service("message_url", message_url)
+        retry, on_retry = retry or ONCE, blocking(on_retry)
         self._core = Http(
-            key, services, session, timeout, retry or ONCE, blocking(on_retry), patch_interval
+            key, services, session, timeout, retry, on_retry, patch_interval, allow_http
         )
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ class Keywords(TypedDict, total=False):
     state_dir: str | os.PathLike[str] | None
     journal: Literal["disk", "memory"] | None
     delivery_key: str | Callable[[], str] | None
+    allow_http: bool | None
     workers: int | None
     prefetch: int | None
     renew_interval: float | None

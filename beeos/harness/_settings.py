@@ -127,6 +127,7 @@ class Settings:
     delivery_key: str | Callable[[], str] | None = _setting(
         _secret, "secret for session-model and cron calls"
     )
+    allow_http: bool = _setting(_switch, "allow http:// and ws:// to other hosts", False)
     workers: int = _setting(_number(int, 1, 1024), "handlers that run at once", 8)
     prefetch: int = _setting(_number(int, 1, 1024), "deliveries held beyond the workers", 32)
     renew_interval: float = _setting(

@@ -37,6 +37,7 @@ class Setup:
             message_url=settings.message_url,
             session=settings.session,
             patch_interval=settings.patch_interval,
+            allow_http=settings.allow_http,
         )
         self.lease = leases = lease.Client(
             transport,

@@ -147,6 +147,16 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def check_encrypted(origin: str) -> None:
+    """Refuse an origin that credentials and chats would reach over the network in the clear."""
+    url = urlsplit(origin)
+    if url.scheme == "http" and not is_loopback(url.hostname or ""):
+        raise ConfigError(
+            f"{url.netloc} would be reached by http:// or ws://, so secrets would travel in the "
+            "clear. Use https://, or on a network that you trust, --allow-http (allow_http=True)"
+        )
+
+
 def _requote(path: str) -> str:
     return "/".join(part and _segment(unquote(part)) for part in path.split("/"))
 

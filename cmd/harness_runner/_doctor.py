@@ -54,6 +54,7 @@ def _check_all(args: argparse.Namespace) -> int:
                 key=load_key(settings.key_file),
                 gateway_url=settings.gateway_url,
                 message_url=settings.message_url,
+                allow_http=settings.allow_http,
             ) as transport:
                 reached = check("gateway", lambda: _reach(transport, "gateway", urls["gateway"]))
                 check("message service", lambda: _check_message_service(transport, urls["message"]))
@@ -74,9 +75,13 @@ def _check_settings(given: dict[str, object]) -> _Findings:
         yield "ok", "no agent is declared here; if nobody can address yours, set --agent-name"
     if sys.platform == "win32":
         yield "ok", _command.POSIX_ONLY
-    for url in map(urlsplit, (settings.gateway_url, settings.message_url)):
-        if url.scheme == "http" and not _command.is_loopback(url.hostname or ""):
-            yield "warn", f"{url.netloc} is plain http, so credentials travel in the clear"
+    for url in (settings.gateway_url, settings.message_url):
+        try:
+            _command.check_encrypted(url)
+        except ConfigError:
+            if not settings.allow_http:
+                raise
+            yield "warn", f"{url} is plain http, so credentials travel in the clear"
     names = (*_settings.FIELDS, *(row[0] for row in SETTINGS))
     known = [variable for name in names for variable in _settings.variables(name)]
     for name in sorted(set(os.environ) - set(known)):

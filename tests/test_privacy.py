@@ -1,0 +1,52 @@
+"""No secret travels or rests in the open, and chat text cannot forge a line of the log."""
+
+import os
+
+import pytest
+
+from beeos import Harness, Transport, gateway, terminal
+from beeos._net import libraries
+from beeos.errors import ConfigError
+from support import KEY, runner, until
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """If a guard below were missing, its test would fail here and still send nothing."""
+    make = libraries.Endpoint.__init__
+
+    def checked(endpoint, origin, session):
+        assert "//127.0.0.1:" in origin
+        make(endpoint, origin, session)
+
+    monkeypatch.setattr(libraries.Endpoint, "__init__", checked)
+
+
+@pytest.mark.parametrize("name", ["gateway_url", "message_url"])
+@pytest.mark.parametrize("url", ["http://cloud.invalid", " HTTP://localhost.cloud.invalid:80/"])
+def test_plain_http_to_another_host_needs_the_switch(cloud, name, url):
+    settings = {**cloud.settings, name: url}
+    with pytest.raises(ConfigError, match="--allow-http"):
+        Harness(**settings)
+    assert Harness(**settings, allow_http="yes").error is None
+
+
+@pytest.mark.parametrize("host", ["localhost", "LOCALHOST:9", "127.0.0.2:9", "[::1]:9"])
+def test_loopback_stays_free(host):
+    assert Transport(key=KEY, gateway_url=f"http://{host}")
+
+
+@pytest.mark.usefixtures("loopback_only")
+def test_a_socket_or_a_file_that_cloud_names_is_refused_too(cloud, transport, leases):
+    place = {"fileId": "f", "uploadUrl": "http://store.invalid/f?signature=s"}
+    cloud.inject("agentFilePresign", status=200, body=place)
+    with pytest.raises(ConfigError, match="--allow-http"):
+        gateway.Client(transport).files.upload(b"x", file_name="x")
+    with terminal.Client(transport, leases, url="ws://bridge.invalid") as console:
+        assert "--allow-http" in str(until(lambda: console.error))
+
+
+def test_the_doctor_refuses_plain_http_before_it_sends_anything(cloud):
+    env = {**os.environ, **cloud.environment, "BEEOS_MESSAGE_URL": "http://cloud.invalid"}
+    done = runner("doctor", env=env)
+    assert done.returncode == 2 and "--allow-http" in done.stdout and not cloud.requests()
