@@ -1,13 +1,14 @@
 """No secret travels or rests in the open, and chat text cannot forge a line of the log."""
 
 import os
+import shutil
 
 import pytest
 
 from beeos import Harness, Transport, gateway, terminal
 from beeos._net import libraries
 from beeos.errors import ConfigError
-from support import KEY, runner, until
+from support import KEY, TESTDATA, posix_only, runner, until
 
 
 @pytest.fixture
@@ -50,3 +51,33 @@ def test_the_doctor_refuses_plain_http_before_it_sends_anything(cloud):
     env = {**os.environ, **cloud.environment, "BEEOS_MESSAGE_URL": "http://cloud.invalid"}
     done = runner("doctor", env=env)
     assert done.returncode == 2 and "--allow-http" in done.stdout and not cloud.requests()
+
+
+def open_to_others(folder):
+    return sorted(path.name for path in folder.rglob("*") if path.stat().st_mode & 0o077)
+
+
+@posix_only("modes")
+@pytest.mark.parametrize("content", ["nothing", "an earlier release's files", "a project"])
+def test_the_state_folder_is_private_though_it_was_there(cloud, stack, content):
+    stack.callback(os.umask, os.umask(0))
+    folder = cloud.state_dir
+    folder.mkdir()
+    if content == "a project":
+        (folder / "src").mkdir()
+    elif content != "nothing":
+        for path in (TESTDATA / "state" / "killed").glob("[jlr]*"):
+            shutil.copyfile(path, folder / path.name)
+    cloud.serve(lambda prompt: "private", relay=True)
+    cloud.prompt("hi").wait()
+    assert len(list(folder.iterdir())) >= 6
+    expected = (["src"], 0o777) if content == "a project" else ([], 0o700)
+    assert (open_to_others(folder), folder.stat().st_mode & 0o777) == expected
+
+
+@pytest.mark.cloud(lease_ttl=2)
+def test_a_settled_replys_text_leaves_the_disk(cloud):
+    cloud.serve(lambda prompt: "your diagnosis " * 1000)
+    cloud.prompt("hi").wait()
+    files = [cloud.state_dir / f"journal.sqlite3{end}" for end in ("", "-wal")]
+    until(lambda: not any(b"diagnosis" in path.read_bytes() for path in files))

@@ -293,8 +293,9 @@ class Session:
         keeper.watchers.append(self._on_lease)
         ending.callback(keeper.watchers.remove, self._on_lease)
         restorer = Restorer(self._settings.state_dir, self._services, self._relay)
-        keeper.chores.append(restorer.restore_if_lost)
-        ending.callback(keeper.chores.remove, restorer.restore_if_lost)
+        for chore in (restorer.restore_if_lost, self._journal.empty_log):
+            keeper.chores.append(chore)
+            ending.callback(keeper.chores.remove, chore)
         keeper.start()
         ending.callback(keeper.stop)
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO
 
 from .._runtime.forks import undone_in_children
+from .._runtime.paths import private_file, private_folder
 from ..errors import StateError
 
 if sys.platform == "win32":
@@ -44,7 +45,8 @@ def claim(folder: Path) -> contextlib.ExitStack:
 
     try:
         with contextlib.ExitStack() as held:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_folder(folder)
+            private_file(folder / LOCK_NAME)
             path = str(folder / LOCK_NAME)
             if not _lock(held, path, 0, _SQLITES_END + os.getpid(), exclusive=True):
                 lock = sqlite3.connect(path, timeout=0, check_same_thread=False)
@@ -152,7 +154,7 @@ def _lock(
         return False
     import fcntl
 
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     held.enter_context(undone_in_children(partial(os.close, descriptor)))
     kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
     try:

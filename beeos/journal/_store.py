@@ -18,7 +18,7 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._runtime.paths import expand
+from .._runtime.paths import expand, make_private, private_file
 from ..errors import StateError
 from ..wire._json import WRAPPED_DEPTH, decode_batch, encode, utf8
 from ._folder import LOCK_NAME, claim, file_ids, show_in_use
@@ -44,6 +44,8 @@ CREATE TABLE operations (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"  # gives 0 first, unless a reader is in the way
+_BUSY_TIMEOUT_MS = 5_000  # as sqlite3.connect sets it
 _INSERT = "INSERT OR IGNORE INTO operations (id, method, state, run, verdict) VALUES (?,?,?,?,?)"
 
 
@@ -71,6 +73,7 @@ class Journal:
         self._files = [self._where + end for end in ("", "-wal", "-shm")]
         self._claim = contextlib.ExitStack()  # closing it frees the folder
         self._open = contextlib.ExitStack()  # closing it closes the database
+        self._has_settled = True  # since the log was last emptied
         self._claimed: object = None  # the id of the lock file that is held
         try:
             self._hold_folder()
@@ -104,6 +107,14 @@ class Journal:
             copy.close()
             return True
 
+    def empty_log(self) -> None:
+        """The write-ahead log keeps the text of settled replies until it is emptied."""
+        with self:
+            if self._folder and self._has_settled:
+                self._db.execute("PRAGMA busy_timeout = 0")  # a reader only puts it off
+                self._has_settled = self._db.execute(_EMPTY_LOG).fetchone()[0] != 0
+                self._db.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
+
     def _hold_folder(self) -> None:
         """The new lock is taken before the old one is freed, which a standby relies on."""
         if self._folder and file_ids(self._folder / LOCK_NAME) != self._claimed:
@@ -113,6 +124,10 @@ class Journal:
 
     def _connect(self, content: sqlite3.Connection | None) -> None:
         try:
+            if self._folder:
+                private_file(Path(self._where))  # SQLite gives the two that it makes the same mode
+                for path in self._files[1:]:
+                    make_private(Path(path))
             with contextlib.ExitStack() as opened:
                 db = opened.enter_context(contextlib.closing(_connect(self._where)))
                 if content:
@@ -123,6 +138,7 @@ class Journal:
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
                     # Only with these does a flush on macOS get past the drive's own cache.
                     "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON;"
+                    "PRAGMA secure_delete = ON;"  # or a settled reply's text stays in a free page
                     "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 4194304;"
                     f"PRAGMA user_version = {VERSION};"  # a write, to find a read-only disk now
                 )
@@ -174,6 +190,7 @@ class Journal:
         """Cloud has the verdict, so only the fact is kept."""
         with self:
             self._update("state = 'settled', run = NULL, verdict = NULL", (), operation_id)
+            self._has_settled = True
 
     def count_try(self, operation_id: str, method: str) -> None:
         with self:

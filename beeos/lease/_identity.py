@@ -11,7 +11,7 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from .._runtime.paths import expand
+from .._runtime.paths import expand, private_file, private_folder
 from ..errors import ConfigError, StateError
 from ..wire._json import as_object, counter, need
 from ..wire._time import format_time
@@ -91,7 +91,8 @@ def save(folder: Path, identity: Identity) -> None:
     path, draft = folder / FILE_NAME, folder / f".{FILE_NAME}.new"
     document = {"version": _VERSION, **identity._asdict(), "updatedAt": format_time(time.time())}
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        private_folder(folder)
+        private_file(draft)
         with open(draft, "w", encoding="utf-8") as file:
             file.write(json.dumps(document, indent=2) + "\n")
             file.flush()
@@ -130,9 +131,7 @@ class IdentityStore:
         if self._handler_identity not in (None, identity.handlerIdentity):
             identity = identity._replace(handlerIdentity=str(self._handler_identity))
             identity = identity.rolled() if saved else identity
-        self.identity = identity
-        if identity != saved:
-            self._adopt(identity)
+        self._adopt(identity)
 
     def roll(self, generation: int | None) -> None:
         self._adopt(self.identity.rolled(generation))

@@ -6,6 +6,7 @@ Every worker comes here. `_lock` guards the pairs, and is not held while the fil
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -40,6 +41,9 @@ class Pairs:
         self._pairs: dict[str, Pair] | None = None
         self._is_behind = False  # the last save failed, as on Windows while the file is being read
         self._read()  # only to check it: under a standby, the live process still changes it
+        if self._path:
+            with contextlib.suppress(OSError):  # there may be none yet
+                self._path.chmod(0o600)
 
     def get(self, conversation_id: str) -> Pair | None:
         with self._lock:
@@ -113,6 +117,8 @@ def _pair_in(entry: Any, version: int) -> Pair:
 def _write(path: Path, pairs: dict[str, Pair]) -> None:
     entries = {name: pair._asdict() for name, pair in pairs.items()}
     draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
     with open(draft, "w", encoding="utf-8") as file:
         file.write(json.dumps({"version": _VERSION, "sessions": entries}, indent=1) + "\n")
         file.flush()
