@@ -59,7 +59,7 @@ def test_a_saved_identity_is_continued(cloud, new_leases, sample, encoding):
     cloud.state_dir.mkdir()
     (cloud.state_dir / _identity.FILE_NAME).write_bytes(text.encode(encoding))
     held = hold(new_leases())
-    assert (held.handler_identity, held.journal_generation) == ("host-a", "7")
+    assert (held.handler_identity, held.journal_generation) == ("host-a", "8")  # it is a copy
     assert held.journal_store_id == json.loads(text)["journalStoreId"]
 
 

@@ -15,6 +15,7 @@ from .._runtime.paths import expand, private_file, private_folder
 from ..errors import ConfigError, StateError
 from ..wire._json import as_object, counter, need
 from ..wire._time import format_time
+from . import _place
 
 FILE_NAME = "runtime-registration-identity.json"
 _VERSION = 1
@@ -98,6 +99,7 @@ def save(folder: Path, identity: Identity) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
+        _place.note(folder)
         if os.name == "posix":
             descriptor = os.open(folder, os.O_RDONLY)
             try:
@@ -123,6 +125,7 @@ class IdentityStore:
         self.folder, self._instance_id = folder, instance_id
         self._handler_identity, self._saving = handler_identity, saving
         self._is_put_off = False
+        self.resumed: Identity | None = None  # an earlier start's, until it has won a lease
 
     def open(self) -> None:
         """Continue the saved identity, or begin one."""
@@ -130,7 +133,14 @@ class IdentityStore:
         identity = saved or (fresh() if self._saving else derived(self._instance_id))
         if self._handler_identity not in (None, identity.handlerIdentity):
             identity = identity._replace(handlerIdentity=str(self._handler_identity))
-            identity = identity.rolled() if saved else identity
+        # A process that saves nothing holds no folder, so others may be using the same file.
+        may_resume = (
+            self._saving and identity == saved and _place.is_original(self.folder / FILE_NAME)
+        )
+        if saved and not may_resume:
+            log.info("the saved registration may be in use elsewhere, so a new one is made")
+            identity = identity.rolled()
+        self.resumed = saved if may_resume else None
         self._adopt(identity)
 
     def roll(self, generation: int | None) -> None:
@@ -138,11 +148,13 @@ class IdentityStore:
 
     def save_if_lost(self) -> bool:
         """Save the identity again if its file was deleted, damaged or replaced."""
+        if not self._saving:
+            return False
         if self._is_put_off:
             self._adopt(self.identity)
             return False
         with contextlib.suppress(StateError):
-            if not self._saving or load(self.folder) == self.identity:
+            if load(self.folder) == self.identity and _place.is_noted(self.folder):
                 return False
         save(self.folder, self.identity)
         return True

@@ -204,6 +204,9 @@ class Keeper:
         answer = _answer(registrar.register, stop, identity)
         now, first = registrar.clock.now(), not self.acquired
         step = after_register(answer, identity, registrar.instance_id, now=now, first=first)
+        if step.action is Action.FENCED and identity is self._store.resumed:
+            # Cloud never takes it again. It still keeps a new one waiting while another is live.
+            step = Step(Action.ROLL, "the saved registration is outdated, as in a backup")
         if step.action not in (Action.HOLD, Action.RESET, Action.FAIL):
             quiet = step.action in (Action.ROLL, Action.PENDING)
             log.log(logging.INFO if quiet else logging.WARNING, "not registered: %s", step.cause)
@@ -212,6 +215,7 @@ class Keeper:
     def _hold(self, stop: WatchedEvent, lease: Lease) -> Step:
         """Heartbeat until the lease is lost, and give the step that lost it."""
         self.acquired += 1
+        self._store.resumed = None  # from now on, a fence is meant for this process
         log.info("holding a lease on %s, epoch %s", lease.instance_id, lease.runtime_epoch)
         while True:
             lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()

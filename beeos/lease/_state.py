@@ -33,7 +33,12 @@ class Step(NamedTuple):
     generation: int | None = None  # to roll to, if Cloud named one
 
 
-_FENCED = Step(Action.FENCED, "fenced by another registration")
+_FENCED = Step(
+    Action.FENCED,
+    "fenced by another registration. If no other process serves this instance, restart this one",
+)
+
+_HANDOFF = "waiting for a predecessor's lease to end. If it still runs, it must be stopped first"
 
 
 def after_register(
@@ -43,7 +48,7 @@ def after_register(
     if isinstance(answer, ApiError) and answer.status == 409:
         kind, generation = classify_conflict(f"{answer} {answer.body}")
         if kind == "handoff":
-            return Step(Action.RETRY, f"waiting for a predecessor's lease to end ({answer})")
+            return Step(Action.RETRY, f"{_HANDOFF} ({answer})")
         return Step(Action.ROLL if kind == "roll" else Action.RESET, answer, generation=generation)
     if isinstance(answer, Exception):
         # A bad certificate at the start is a wrong setting. Later it is Cloud's to fix.

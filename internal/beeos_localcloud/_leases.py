@@ -69,10 +69,10 @@ class Leases:
                 return self._fenced(latest)
             if latest.fenced_until is None:
                 return self._active(latest)
-            if latest.fenced_until > self._world.now():
-                return self._fenced(latest)
         elif latest:
             self._check_succession(latest.registration, body)
+        if latest and (latest.fenced_until or 0) > self._world.now():
+            return self._fenced(latest)
         self._intents[name] = intent
         epoch = str(int(latest.epoch) + 1 if latest else 1)
         self.latest = lease = Lease(body, epoch, self._world.now())

@@ -1,0 +1,60 @@
+"""Telling the state folder in which an identity was saved from a copy of it.
+
+Replaying a saved registration resumes its lease, even while another process holds that lease. So
+only the original may replay. A copy registers anew, and Cloud then makes it wait for the other.
+
+Beside the identity, a file notes where it was saved: which folder of which disk, since which boot
+of which machine. A copy, a snapshot and a cloned machine all differ in one of those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import socket
+import time
+from pathlib import Path
+
+from .._runtime.clock import steady
+from .._runtime.paths import private_file
+from ..errors import ProtocolError
+from ..wire._time import parse_time
+
+FILE_NAME = "place"
+_VERSION = 1
+_SAVING_TAKES = 0.25  # seconds
+
+
+def note(folder: Path) -> None:
+    private_file(folder / FILE_NAME)
+    (folder / FILE_NAME).write_bytes(_describe(folder))
+
+
+def is_noted(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (folder / FILE_NAME).read_bytes() == _describe(folder)
+    return False
+
+
+def is_original(identity_file: Path) -> bool:
+    """When in doubt it says no, which costs only the wait for the last lease to run out."""
+    folder = identity_file.parent
+    if (folder / FILE_NAME).exists():
+        return is_noted(folder)
+    # Earlier releases and the vendor's SDK note no place. But no copy keeps a file's ctime.
+    with contextlib.suppress(OSError, KeyError, ProtocolError):
+        saved_at = parse_time(str(json.loads(identity_file.read_bytes())["updatedAt"]))
+        booted_at = time.time() - steady()
+        return (
+            saved_at > booted_at and abs(identity_file.stat().st_ctime - saved_at) < _SAVING_TAKES
+        )
+    return False
+
+
+def _describe(folder: Path) -> bytes:
+    boot_id = Path("/proc/sys/kernel/random/boot_id")  # only Linux has it
+    machine = boot_id.read_text() if boot_id.exists() else socket.gethostname()
+    status = folder.stat()
+    digest = hashlib.sha256(ascii((machine, status.st_dev, status.st_ino)).encode())
+    return f"{_VERSION} {digest.hexdigest()}\n".encode()

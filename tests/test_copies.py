@@ -1,0 +1,90 @@
+"""A copy of a state folder never serves beside the original, and a backup serves again."""
+
+import os
+import shutil
+
+import pytest
+
+from beeos import Harness, backoff
+from beeos.lease import _identity, _place
+from support import PATIENCE, QUICK, TESTDATA, until
+
+REGISTER = "runtimeRegister"
+
+
+@pytest.fixture(autouse=True)
+def quick_startup(monkeypatch):
+    monkeypatch.setattr(backoff, "STARTUP", QUICK)
+
+
+@pytest.fixture
+def start(cloud, stack):
+    def begin(name, **settings):
+        harness = Harness(**{**cloud.settings, **settings})
+        harness.on_prompt(lambda prompt: name)
+        return stack.enter_context(harness)
+
+    return begin
+
+
+def is_kept_waiting(cloud, harness):
+    cloud.wait_until(lambda: [r.status for r in cloud.requests(REGISTER)].count(409) >= 3)
+    return not harness.stats()["ready"]
+
+
+@pytest.mark.parametrize("how", ["a copy", "the identity alone", "read with no disk"])
+def test_a_copy_waits_for_the_original_and_then_takes_over(cloud, start, tmp_path, caplog, how):
+    first, copy = cloud.serve(lambda prompt: "first"), tmp_path / "copy"
+    shutil.copytree(cloud.state_dir, copy)
+    if how == "the identity alone":
+        (copy / _place.FILE_NAME).unlink()
+        saved = copy / _identity.FILE_NAME
+        until(lambda: saved.chmod(0o600) or not _place.is_original(saved))  # copied a bit later
+    settings = {"journal": "memory"} if how == "read with no disk" else {"state_dir": copy}
+    second = start("second", **settings)
+    assert is_kept_waiting(cloud, second) and "it must be stopped first" in caplog.text
+    assert {cloud.prompt("who?").wait().text for _ in range(4)} == {"first"}
+    first.stop()
+    cloud.expire_lease()
+    assert cloud.prompt("who?").wait().text == "second"
+
+
+def test_a_cloned_machine_is_a_copy_too(cloud, start):
+    cloud.serve(lambda prompt: "first").stop()
+    shutil.copyfile(TESTDATA / "identity" / "place-v1", cloud.state_dir / _place.FILE_NAME)
+    assert is_kept_waiting(cloud, start("clone"))
+
+
+@pytest.mark.parametrize("how", ["as it is", "renamed", "of a release that noted no place"])
+def test_a_restart_in_the_same_folder_resumes_at_once(cloud, start, tmp_path, monkeypatch, how):
+    cloud.serve(lambda prompt: "first").stop()
+    folder = cloud.state_dir
+    if how == "renamed":
+        os.rename(folder, folder := tmp_path / "renamed")
+    elif how != "as it is":
+        monkeypatch.setattr(_place, "_SAVING_TAKES", PATIENCE)  # however slow this disk is
+        (folder / _place.FILE_NAME).unlink()
+    assert start("again", state_dir=folder).lease.wait(PATIENCE).runtime_epoch == "1"
+
+
+@pytest.mark.parametrize("fenced_retry", [backoff.FENCED, None])
+def test_a_backup_that_is_restored_over_the_folder_serves(cloud, start, tmp_path, fenced_retry):
+    for number in range(3):
+        cloud.serve(lambda prompt: "earlier").stop()
+        cloud.expire_lease()
+        if number == 0:
+            shutil.copytree(cloud.state_dir, tmp_path / "backup")
+    shutil.copytree(tmp_path / "backup", cloud.state_dir, dirs_exist_ok=True)
+    restored = start("restored", fenced_retry=fenced_retry)
+    assert cloud.prompt("who?").wait().text == "restored"
+    assert restored.lease.current().journal_generation == "4"
+
+
+def test_a_restart_does_not_get_round_a_fence(cloud, start):
+    first = cloud.serve(lambda prompt: "first")
+    first.stop()
+    cloud.fence_lease(3600)
+    again = start("again")
+    cloud.wait_until(lambda: len(cloud.requests(REGISTER)) > 5)
+    tried = {each.json["registrationId"] for each in cloud.requests(REGISTER)}
+    assert len(tried) == 2 and not again.stats()["ready"]
