@@ -7,7 +7,7 @@ import pytest
 
 from beeos import Harness, backoff
 from beeos.lease import _identity, _place
-from support import PATIENCE, QUICK, TESTDATA, until
+from support import IS_POSIX, PATIENCE, QUICK, TESTDATA, until
 
 REGISTER = "runtimeRegister"
 
@@ -49,19 +49,25 @@ def test_a_copy_waits_for_the_original_and_then_takes_over(cloud, start, tmp_pat
     assert cloud.prompt("who?").wait().text == "second"
 
 
+def test_a_moved_folder_is_a_copy_too(cloud, start, tmp_path):
+    cloud.serve(lambda prompt: "first").stop()
+    cloud.state_dir.rename(tmp_path / "moved")
+    assert is_kept_waiting(cloud, start("moved", state_dir=tmp_path / "moved"))
+
+
 def test_a_cloned_machine_is_a_copy_too(cloud, start):
     cloud.serve(lambda prompt: "first").stop()
     shutil.copyfile(TESTDATA / "identity" / "place-v1", cloud.state_dir / _place.FILE_NAME)
     assert is_kept_waiting(cloud, start("clone"))
 
 
-@pytest.mark.parametrize("how", ["as it is", "renamed", "of a release that noted no place"])
+@pytest.mark.parametrize("how", ["as it is", "by a link", "of a release that noted no place"])
 def test_a_restart_in_the_same_folder_resumes_at_once(cloud, start, tmp_path, monkeypatch, how):
     cloud.serve(lambda prompt: "first").stop()
     folder = cloud.state_dir
-    if how == "renamed":
-        os.rename(folder, folder := tmp_path / "renamed")
-    elif how != "as it is":
+    if how == "by a link" and IS_POSIX:
+        os.symlink(folder, folder := tmp_path / "link")
+    elif "release" in how:
         monkeypatch.setattr(_place, "_SAVING_TAKES", PATIENCE)  # however slow this disk is
         (folder / _place.FILE_NAME).unlink()
     assert start("again", state_dir=folder).lease.wait(PATIENCE).runtime_epoch == "1"

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 import socket
 import time
 from pathlib import Path
@@ -55,6 +56,7 @@ def is_original(identity_file: Path) -> bool:
 def _describe(folder: Path) -> bytes:
     boot_id = Path("/proc/sys/kernel/random/boot_id")  # only Linux has it
     machine = boot_id.read_text() if boot_id.exists() else socket.gethostname()
-    status = folder.stat()
-    digest = hashlib.sha256(ascii((machine, status.st_dev, status.st_ino)).encode())
+    # The path counts too: a live harness whose folder is moved away goes on in a new one.
+    status, path = folder.stat(), os.path.realpath(folder)
+    digest = hashlib.sha256(ascii((machine, status.st_dev, status.st_ino, path)).encode())
     return f"{_VERSION} {digest.hexdigest()}\n".encode()
