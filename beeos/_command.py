@@ -22,6 +22,7 @@ from .errors import BeeOSError
 from .harness import Call, Harness
 from .harness import _settings as settings
 from .journal._folder import holder
+from .lease._identity import check_default_folder
 from .lease._identity import load as load_identity
 from .wire._routes import ROUTES, check_encrypted
 from .wire._time import format_time
@@ -29,9 +30,9 @@ from .wire._turns import text as text_of
 from .wire._types import Message
 
 __all__ = [
-    "POSIX_ONLY", "TRACE", "ask", "check_encrypted", "create_file", "expand", "format_time",
-    "handling_signals", "holder", "load_identity", "require_posix", "settings", "stop_signals",
-    "text_of", "wait_for_end",
+    "POSIX_ONLY", "TRACE", "ask", "check_default_folder", "check_encrypted", "create_file",
+    "expand", "format_time", "handling_signals", "holder", "load_identity", "require_posix",
+    "settings", "stop_signals", "text_of", "wait_for_end",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""A copy of a state folder never serves beside the original, and a backup serves again."""
+"""State folders that are copied, restored from a backup, or bound to be lost with a container."""
 
 import os
 import shutil
@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 from beeos import Harness, backoff
+from beeos.errors import ConfigError
 from beeos.lease import _identity, _place
-from support import IS_POSIX, PATIENCE, QUICK, TESTDATA, until
+from support import IS_POSIX, PATIENCE, QUICK, TESTDATA, runner, until
 
 REGISTER = "runtimeRegister"
 
@@ -94,3 +95,26 @@ def test_a_restart_does_not_get_round_a_fence(cloud, start):
     cloud.wait_until(lambda: len(cloud.requests(REGISTER)) > 5)
     tried = {each.json["registrationId"] for each in cloud.requests(REGISTER)}
     assert len(tried) == 2 and not again.stats()["ready"]
+
+
+@pytest.mark.parametrize("sign", ["container", "KUBERNETES_SERVICE_HOST", "a file"])
+def test_a_container_begins_no_identity_in_the_default_folder(
+    cloud, new_leases, monkeypatch, tmp_path, sign
+):
+    if sign == "a file":
+        monkeypatch.setattr(_identity, "_CONTAINER_FILES", [__file__])
+    else:
+        monkeypatch.setenv(sign, "yes")
+    for subject in (Harness(**{**cloud.settings, "state_dir": None}), new_leases(state_dir=None)):
+        with pytest.raises(ConfigError, match="--state-dir"):
+            subject.start()
+    assert not cloud.requests()
+    cloud.serve(print, state_dir=tmp_path / "xdg" / "beeos" / cloud.instance_id).stop()
+    assert cloud.serve(print, state_dir=None).stats()["ready"]  # the identity is there now
+
+
+def test_the_doctor_says_so_too(cloud):
+    env = {**os.environ, **cloud.environment, "container": "podman", "BEEOS_STATE_DIR": ""}
+    done = runner("doctor", env=env)
+    assert done.returncode == 2 and "FAIL  state: this is a container" in done.stdout
+    assert runner("doctor", "--journal", "memory", env=env).returncode == 0

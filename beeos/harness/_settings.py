@@ -170,6 +170,8 @@ class Settings:
     contract_revision: str = CONTRACT_REVISION
     manifest_digest: str = MANIFEST_DIGEST
 
+    has_default_folder = False  # no setting: `resolve` notes that `state_dir` was not given
+
 
 # The settings that also have a variable and a flag.
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
@@ -283,6 +285,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     on_disk = settings.journal == "disk"
     if (settings.standby or settings.relay) and not on_disk:
         raise ConfigError("--standby and --relay need the state folder, so not --journal memory")
+    settings.has_default_folder = settings.state_dir is None
     settings.state_dir = state_folder(settings.state_dir, settings.instance_id, on_disk)
     settings.capabilities = listed(settings.capabilities)
     settings.agents = _agents(settings)

@@ -42,7 +42,7 @@ class Setup:
         self.lease = leases = lease.Client(
             transport,
             instance_id=settings.instance_id,
-            state_dir=settings.state_dir,
+            state_dir=None if settings.has_default_folder else settings.state_dir,
             capabilities=settings.capabilities,
             handler_identity=settings.handler_identity,
             save_identity=settings.journal == "disk",

@@ -12,7 +12,7 @@ from .._runtime.face import Face, core_of
 from ..errors import BeeOSError
 from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
 from ..wire._types import ConnectionState
-from ._identity import IdentityStore, state_folder
+from ._identity import IdentityStore
 from ._keeper import Keeper
 from ._registrar import Registrar
 
@@ -44,8 +44,7 @@ class Client(Face[Keeper]):
         manifest_digest: str = MANIFEST_DIGEST,
     ) -> None:
         blocking(connection_status)
-        folder = state_folder(state_dir, instance_id, save_identity)
-        store = IdentityStore(folder, instance_id, handler_identity, saving=save_identity)
+        store = IdentityStore(state_dir, instance_id, handler_identity, saving=save_identity)
         registrar = Registrar(core_of(transport), instance_id, contract_revision, manifest_digest)
         self._core = Keeper(registrar, store, fenced_retry, starvation_after, connection_status)
         registrar.advertise(methods, capabilities)

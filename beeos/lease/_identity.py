@@ -19,6 +19,8 @@ from . import _place
 
 FILE_NAME = "runtime-registration-identity.json"
 _VERSION = 1
+_CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST")
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 _OPEN_ELSEWHERE = (5, 32)  # Windows' errors for replacing a file that some program has open
 
 log = logging.getLogger("beeos.lease")
@@ -64,6 +66,19 @@ def state_folder(
                 "there is no home for the state folder; set BEEOS_STATE_DIR"
             ) from None
         return Path(os.devnull)  # nothing is to be found in it
+
+
+def check_default_folder(folder: Path) -> None:
+    """Refuse to begin an identity in a default folder that is likely to be thrown away."""
+    in_container = any(map(os.environ.get, _CONTAINER_VARIABLES)) or any(
+        map(os.path.exists, _CONTAINER_FILES)
+    )
+    if in_container and load(folder) is None:
+        raise ConfigError(
+            f"this is a container, where the default state folder {folder} is easily lost, and "
+            "Cloud then refuses the instance until its owner resets it. Name a folder on a lasting "
+            "volume with --state-dir, BEEOS_STATE_DIR or state_dir="
+        )
 
 
 def load(folder: Path) -> Identity | None:
@@ -120,15 +135,23 @@ class IdentityStore:
     """
 
     def __init__(
-        self, folder: Path, instance_id: str, handler_identity: str | None, *, saving: bool
+        self,
+        state_dir: str | os.PathLike[str] | None,
+        instance_id: str,
+        handler_identity: str | None,
+        *,
+        saving: bool,
     ) -> None:
-        self.folder, self._instance_id = folder, instance_id
+        self.folder = state_folder(state_dir, instance_id, saving)
+        self._is_default_folder, self._instance_id = not state_dir, instance_id
         self._handler_identity, self._saving = handler_identity, saving
         self._is_put_off = False
         self.resumed: Identity | None = None  # an earlier start's, until it has won a lease
 
     def open(self) -> None:
         """Continue the saved identity, or begin one."""
+        if self._saving and self._is_default_folder:
+            check_default_folder(self.folder)
         saved = load(self.folder)
         identity = saved or (fresh() if self._saving else derived(self._instance_id))
         if self._handler_identity not in (None, identity.handlerIdentity):

@@ -102,6 +102,8 @@ def _check_state(settings: _settings.Settings) -> _Findings:
     if settings.journal == "memory":
         yield "warn", "the journal is in memory, so a restart may run a handler again"
         return
+    if settings.has_default_folder:
+        _command.check_default_folder(folder)
     nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise BeeOSError(f"{folder} cannot be written; choose another with --state-dir")
