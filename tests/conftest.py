@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from beeos import Harness, Transport, lease, load_key
+from beeos.harness import _settings
 from beeos.lease import _identity
 from beeos_localcloud._testbed import Testbed
 from support import IS_POSIX, PATIENCE, QUICK, RUNNER, SOURCES, until
@@ -28,6 +29,7 @@ def clean_slate(monkeypatch, tmp_path):
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.setattr(_settings, "DEFAULT_KEY_FILE", str(tmp_path / "no-key.json"))
     for name in _identity._CONTAINER_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(_identity, "_CONTAINER_FILES", ())

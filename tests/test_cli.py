@@ -176,6 +176,15 @@ def test_keygen_prints_the_public_key_and_never_overwrites():
     assert again.returncode == 2 and "already exists" in again.stderr
 
 
+def test_keygen_with_no_path_writes_where_the_commands_look(cloud, tmp_path):
+    home = dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path / "home"))
+    env = {**os.environ, **cloud.environment, **home, "BEEOS_KEY_FILE": ""}
+    assert "harness-runner keygen" in runner("doctor", env=env).stdout
+    public = runner("keygen", env=env).stdout.strip()
+    assert public in repr(load_key(tmp_path / "home/.config/beeos/key.json"))
+    assert f"ok    key: public key {public}" in runner("doctor", env=env).stdout
+
+
 @posix_only("SIGTERM")
 def test_the_cloud_command_serves_a_harness(stack, monkeypatch):
     process = stack.enter_context(

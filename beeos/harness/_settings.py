@@ -26,6 +26,7 @@ from ..wire._routes import base_url
 if TYPE_CHECKING:
     import requests
 
+DEFAULT_KEY_FILE = "~/.config/beeos/key.json"
 _VARIABLES = {
     "gateway_url": ("AGENT_GATEWAY_URL",),
     "key_file": ("BEEOS_KEY_FILE", "BRIDGE_KEY_FILE"),
@@ -119,7 +120,9 @@ class Settings:
     gateway_url: str = _setting(base_url, "the Agent Gateway's URL")
     message_url: str = _setting(base_url, "the Message Service's URL")
     instance_id: str = _setting(_instance_id, "the instance that Cloud bound to this key")
-    key_file: Path = _setting(_path, "the Ed25519 key; `harness-runner keygen` makes one")
+    key_file: Path = _setting(
+        _path, f"the Ed25519 key (default: {DEFAULT_KEY_FILE}); `harness-runner keygen` makes one"
+    )
     state_dir: Path = _setting(
         _path, "folder for the identity and journal (default: ~/.local/state/beeos/INSTANCE)"
     )
@@ -254,8 +257,10 @@ def _missing(name: str) -> str:
 def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     """Parse each setting by itself, and name all that are wrong at once."""
     required = ["gateway_url", "message_url", "instance_id"]
-    if given.get("key") is None:
+    if given.get("key") is None and given.get("key_file") is None:
         required.append("key_file")
+        if os.path.exists(os.path.expanduser(DEFAULT_KEY_FILE)) and not from_variables("key_file"):
+            given = {**given, "key_file": DEFAULT_KEY_FILE}
     problems = [_missing(name) for name in required if given.get(name) is None]
     known = [field.name for field in dataclasses.fields(Settings)]
     values = {}

@@ -95,7 +95,8 @@ def _send(args: argparse.Namespace) -> None:
 
 
 def _keygen(args: argparse.Namespace) -> None:
-    path = args.path or args.key_file or settings.from_variables("key_file") or "beeos-key.json"
+    named = args.path or args.key_file or settings.from_variables("key_file")
+    path = named or settings.DEFAULT_KEY_FILE
     key = beeos.keygen(path)
     print(f"wrote {path}; bind an instance in Cloud to this public key:", file=sys.stderr)
     print(base64.b64encode(key.public_key).decode())
@@ -157,7 +158,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     keygen = command("keygen", "make a key file and print its public key", "Never overwrites.")
-    keygen.add_argument("path", nargs="?", help="default: $BEEOS_KEY_FILE, or beeos-key.json")
+    keygen.add_argument(
+        "path", nargs="?", help=f"default: $BEEOS_KEY_FILE, or {settings.DEFAULT_KEY_FILE}"
+    )
     keygen.add_argument("--key-file", metavar="PATH", help="the same as path")
 
     doctor = command(
