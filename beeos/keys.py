@@ -103,15 +103,23 @@ def _parse(data: bytes) -> Key:
     if len(data) > _MAX_FILE:
         raise ConfigError("is too large to be a key")
     try:
+        document = json.loads(data)  # in UTF-8, UTF-16 or UTF-32
+    except (ValueError, RecursionError):
+        document = None
+    if isinstance(document, dict):
+        return _from_json(document)
+    try:
         text = data.decode("utf-8-sig").strip()
     except UnicodeDecodeError:
         if len(data) == 64:
             return _checked_key(data)
-        raise ConfigError("is not UTF-8 text; if it is UTF-16, save it as UTF-8") from None
+        raise ConfigError(
+            "is neither JSON nor UTF-8 text; if it is UTF-16, save it as UTF-8"
+        ) from None
     if not text:
         raise ConfigError("is empty")
     if text.startswith("{"):
-        return _parse_json(text)
+        raise ConfigError("starts like JSON but is not valid JSON")
     pem = _PEM.search(text)
     if pem:
         return _parse_pem(pem[1], pem[2])
@@ -120,11 +128,8 @@ def _parse(data: bytes) -> Key:
     return _checked_key(_from_hex_or_base64(text))
 
 
-def _parse_json(text: str) -> Key:
-    try:
-        fields = {name.strip().lower(): value for name, value in json.loads(text).items()}
-    except (ValueError, RecursionError):
-        raise ConfigError("starts like JSON but is not valid JSON") from None
+def _from_json(document: dict[str, object]) -> Key:
+    fields = {name.strip().lower(): value for name, value in document.items()}
     if str(fields.get("version", _VERSION)) != str(_VERSION):
         raise ConfigError(f'has a "version" other than {_VERSION}, which is all this release reads')
     private, public = fields.get("privatekey"), fields.get("publickey")

@@ -42,6 +42,12 @@ def test_every_form_loads_as_people_save_it(form, tmp_path):
         assert load_key(tmp_path / "key").sign(b"m") == PRIVATE.sign(b"m")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_json_loads_in_any_of_its_encodings(encoding, tmp_path):
+    (tmp_path / "key").write_bytes(FORMS["vendor"].replace("\n", "\r\n").encode(encoding))
+    assert load_key(tmp_path / "key").public_key == KEY.public_key
+
+
 def test_raw_libsodium_bytes_load(tmp_path):
     (tmp_path / "key").write_bytes(SEED + KEY.public_key)
     assert load_key(tmp_path / "key").public_key == KEY.public_key
