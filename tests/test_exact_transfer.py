@@ -1,8 +1,10 @@
 """A transfer gives the bytes of one object, or fails."""
 
+import gzip
 import io
 import socketserver
 import threading
+import zlib
 from types import SimpleNamespace
 
 import pytest
@@ -72,6 +74,32 @@ def test_a_page_is_the_file_only_if_the_file_may_be_one(fetch):
     for wrong in (page, answer(b"abc", 3, status=206)):
         with pytest.raises(ProtocolError, match="other than the storage"):
             fetch(wrong)
+
+
+def packed(body, encoding="gzip"):
+    return answer(body, len(body), kind=f"text/csv\r\nContent-Encoding: {encoding}")
+
+
+@pytest.mark.parametrize("size", ["none", "of the file", "of what is sent"])
+@pytest.mark.parametrize(
+    ("encoding", "pack"),
+    [
+        ("gzip", gzip.compress),
+        ("X-Gzip", lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])),
+        ("deflate", zlib.compress),
+        ("utf-8", bytes),
+    ],
+)
+def test_a_packed_answer_gives_the_file(fetch, encoding, pack, size):
+    data = b"<rows>" + b"bee,1\n" * 50_000
+    sizes = {"of the file": len(data), "of what is sent": len(pack(data))}
+    assert fetch(packed(pack(data), encoding), size=sizes.get(size)) == data
+
+
+@pytest.mark.parametrize("sent", [packed(gzip.compress(b"abc")[:-3]), packed(b"\x0b\x01", "br")])
+def test_what_cannot_be_unpacked_is_never_the_file(fetch, sent):
+    with pytest.raises(NetworkError, match="compressed"):
+        fetch(sent)
 
 
 def test_an_unbuffered_file_that_takes_a_part_gets_the_rest(cloud, transport):

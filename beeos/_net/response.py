@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import re
 import zlib
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
 MAX_ANSWER = 64 << 20
 
+# Any other value, such as the "utf-8" that some storages are given, is no packing at all.
+_PACKING = re.compile(r"gzip|deflate|\bbr\b|zstd|compress", re.IGNORECASE)
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _LONGEST_RETRY_AFTER = 86_400.0
 
 
 class Response(Face["Answer"]):
-    """A status, headers and a body. A streamed one is iterated for its bytes, or closed."""
+    """A status, headers and an unpacked body. A streamed one is iterated or closed."""
 
     def __init__(self, label: str, answer: Answer) -> None:
         self.status: int = answer.status
@@ -39,7 +41,7 @@ class Response(Face["Answer"]):
             for chunk in self:
                 body += chunk
                 self._check_size(len(body))
-            self._body = self._unzipped(bytes(body))
+            self._body = bytes(body)
         return self._body
 
     def json(self) -> Any:
@@ -52,7 +54,9 @@ class Response(Face["Answer"]):
         self._core.close()
 
     def __iter__(self) -> Iterator[bytes]:
-        return self._core.chunks() if self._body is None else iter([self._body])
+        if self._body is not None:
+            return iter([self._body])
+        return self._unpacked() if is_packed(self) else self._core.chunks()
 
     def __enter__(self) -> Response:
         return self
@@ -60,22 +64,37 @@ class Response(Face["Answer"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _unzipped(self, body: bytes) -> bytes:
-        """Some proxies compress although we never ask for it."""
-        if not (body and self.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate")):
-            return body
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either header
-        with contextlib.suppress(zlib.error):
-            body = inflater.decompress(body, MAX_ANSWER + 1)
-            self._check_size(len(body))
-        if not inflater.eof:
-            raise NetworkError(f"{self._label}: the compressed answer is broken", transient=True)
-        return body
+    def _unpacked(self) -> Iterator[bytes]:
+        """In small pieces, since a few packed bytes may hold a great many."""
+        inflater = None
+        with self:
+            for packed in self._core.chunks():
+                while packed:
+                    if inflater is None or inflater.eof:  # one stream may follow another
+                        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or deflate
+                    try:
+                        piece = inflater.decompress(packed, 65_536)
+                    except zlib.error:
+                        raise self._broken() from None
+                    packed = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                    if piece:
+                        yield piece
+        if inflater and not inflater.eof:
+            raise self._broken()
+
+    def _broken(self) -> NetworkError:
+        said = f"{self._label}: the compressed answer is broken, or is not gzip or deflate"
+        return NetworkError(said, transient=True)
 
     def _check_size(self, size: int) -> None:
         if size > MAX_ANSWER:
             self.close()
             raise LimitError(f"{self._label}: the answer is over {MAX_ANSWER >> 20} MiB")
+
+
+def is_packed(response: Response) -> bool:
+    """Storages and proxies may compress although we never ask for it."""
+    return bool(_PACKING.search(response.headers.get("Content-Encoding", "")))
 
 
 def api_error(label: str, response: Response, secrets: list[str], now: float) -> ApiError:

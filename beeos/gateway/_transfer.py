@@ -23,7 +23,7 @@ from typing import IO, Any, Callable, Iterable, Iterator, NamedTuple, NoReturn, 
 
 from .. import backoff
 from .._net.caller import Caller, is_worth_repeating
-from .._net.response import Response, api_error
+from .._net.response import Response, api_error, is_packed
 from .._net.scope import ONCE, PERSISTENT
 from .._runtime.callbacks import blocking
 from .._runtime.face import core_of
@@ -242,7 +242,7 @@ class Download:
         """Write one answer. False if nothing but the end of the connection marked its end."""
         headers = {"Accept": "*/*"}
         with _request(self._caller, "download", "GET", url, headers, None, self._timeout) as answer:
-            length, chunks = core_of(answer).length, iter(answer)
+            length, chunks = None if is_packed(answer) else core_of(answer).length, iter(answer)
             head = next(chunks, b"")
             if length is not None:  # before any of it is written, since a pipe cannot go back
                 _check_is_the_file(answer, head, length, expected)
@@ -252,7 +252,7 @@ class Download:
                     self._progress(self.written, length)
             _check_is_the_file(answer, head, self.written, expected)
         is_chunked = "chunked" in answer.headers.get("Transfer-Encoding", "").lower()
-        return length is not None or is_chunked
+        return length is not None or is_chunked or is_packed(answer)
 
     def _past_what_is_written(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """The rest of a body, once its beginning has proved the same as what the file holds."""
@@ -299,8 +299,8 @@ class Download:
 def _check_is_the_file(response: Response, head: bytes, size: int, expected: Expected) -> None:
     if expected.size:
         # A wrong size is not enough, since a size that Cloud has wrong must not cost the file.
-        is_odd = not head or "Content-Encoding" in response.headers or _begins_as_a_page(head)
-        is_foreign = is_odd and size != expected.size
+        is_odd = not head or _begins_as_a_page(head)
+        is_foreign = is_odd and expected.size not in (size, core_of(response).length)
     else:
         may_be_a_page = re.search("html|octet-stream", expected.mime_type, re.IGNORECASE)
         is_foreign = _is_web_page(response, head) and not may_be_a_page
