@@ -48,7 +48,14 @@ def test_a_prompt_without_words_still_says_something(cloud, given):
     cloud.prompt(" ").wait()
     assert given[20] == [user("[empty message]")]
     cloud.prompt("", files={"a.txt": b"a"}).wait()
-    assert given[1] == [user("[attached: a file]")]
+    assert given[1][1:] == [{"role": "assistant", "content": "Fine."}, user("[attached: a file]")]
+
+
+def test_the_agents_opening_turn_is_kept(cloud, given):
+    cloud.add_turn("assistant", "Shall I cancel order 4711?")
+    cloud.prompt("yes").wait()
+    opening = {"role": "assistant", "content": "Shall I cancel order 4711?"}
+    assert given[20] == [user("[no earlier message is shown]"), opening, user("yes")]
 
 
 def test_any_run_of_turns_alternates_from_user_to_user():

@@ -10,6 +10,7 @@ from ._attachment import Attachment
 from ._turn import Turn
 
 _EMPTY = "[empty message]"
+_NOTHING_EARLIER = "[no earlier message is shown]"
 
 
 def messages(
@@ -24,8 +25,10 @@ def messages(
             continue
         if found and found[-1]["role"] == role:
             found[-1]["content"] += f"\n\n{content}"
-        elif found or role == "user":
+        else:
             found.append({"role": role, "content": content})
+    if found[0]["role"] != "user":
+        found.insert(0, {"role": "user", "content": _NOTHING_EARLIER})
     return found
 
 
