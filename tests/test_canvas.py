@@ -3,6 +3,7 @@ import queue
 import pytest
 
 from beeos import canvas
+from beeos._net import socket_loop
 from beeos.errors import ConfigError
 from beeos_localcloud._sockets import send_to_all
 from support import PATIENCE, QUICK, until
@@ -79,3 +80,25 @@ def test_what_was_queued_under_one_lease_does_not_leave_under_the_next(cloud, cl
     outage.clear()
     client.send("c", b"new")
     assert cloud.wait_until(lambda: cloud.drawn) == [("c", b"new")]
+
+
+def test_what_is_queued_before_the_socket_is_up_leaves_at_a_stop(
+    cloud, transport, leases, monkeypatch
+):
+    monkeypatch.setattr(socket_loop, "_LAST_DIAL", PATIENCE)
+    cloud.inject("canvasTokenCreate", delay=0.1)
+    with canvas.Client(transport, leases) as board:
+        board.join("notes")
+        board.send("notes", b"update")
+    assert cloud.wait_until(lambda: cloud.drawn) == [("notes", b"update")] and not board.error
+
+
+@pytest.mark.parametrize("ending", ["a stop", "a lost lease"])
+def test_a_queue_that_cannot_leave_is_reported(cloud, transport, leases, caplog, ending):
+    outage = cloud.outage("canvasTokenCreate")
+    with canvas.Client(transport, leases) as board:
+        board.send("notes", b"update")
+        until(lambda: outage.hits)
+        if ending == "a lost lease":
+            leases.stop()
+    assert "without sending 1 queued" in str(board.error) and str(board.error) in caplog.text

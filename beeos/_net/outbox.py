@@ -27,8 +27,8 @@ class Outbox:
         self._lanes: OrderedDict[Hashable, _Lane] = OrderedDict()  # none is empty
         self._size = self._count = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._lanes)
+    def __len__(self) -> int:
+        return self._count
 
     def is_short(self, name: Hashable) -> bool:
         lane = self._lanes.get(name)

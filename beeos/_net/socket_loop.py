@@ -46,7 +46,8 @@ if TYPE_CHECKING:
 PING_INTERVAL = 30.0
 PATIENCE = 10.0  # for a pong, for room in the queue, and for a connection to count as healthy
 AFTER_REFUSAL = backoff.BackoffPolicy(math.inf, 2_000, 60_000, 2)
-_CLOSING_TIME = 0.5
+_CLOSING_TIME, _LAST_DIAL = 0.5, 2.0
+_CLOSE_FRAME_SIZE = 8
 _MOMENT = 0.25
 _WRITE_AHEAD = 65_536  # bytes moved from the outbox to the connection at a time
 
@@ -110,10 +111,18 @@ class SocketLoop:
 
     def stop(self) -> None:
         with self._changed:
+            if self._thread and not self._stopped and self._leases.valid():
+                self._changed.wait_for(self._has_nothing_to_wait_for, _LAST_DIAL)
             self._stopped, thread = True, self._thread
+            if thread is None:
+                self._drop_queue()
         self._on_lease()
         join(thread, 5)
         self._callbacks.join(1)
+
+    def _has_nothing_to_wait_for(self) -> bool:
+        """At a stop, a queue waits for a connection that is being made."""
+        return not self._outbox or self.state in ("connected", "failed")
 
     def wait(self, timeout: float | None) -> None:
         def is_decided() -> bool:
@@ -154,7 +163,13 @@ class SocketLoop:
 
     def _drop_queue(self) -> None:
         """What was queued under one lease does not leave under the next."""
+        if self._outbox:
+            self._report_unsent(f"{len(self._outbox)} queued messages")
         self._outbox = Outbox()
+
+    def _report_unsent(self, what: str) -> None:
+        self.error = NetworkError(f"the {self.name} socket has closed without sending {what}")
+        self._log.warning("%s", self.error)
 
     def _connected(self) -> None:
         self.error = None
@@ -210,7 +225,8 @@ class SocketLoop:
             with self._changed:
                 self._waker.close()
                 self._wakeups.close()
-                self._waker, self._outbox = None, Outbox()
+                self._waker = None
+                self._drop_queue()
         with self._changed:
             self._thread = None
 
@@ -340,6 +356,8 @@ class SocketLoop:
             connection.send_close()
             while steady() < deadline:
                 self._pump(connection, selector, deadline, sending=False)
+        if len(connection.unsent) > _CLOSE_FRAME_SIZE:
+            self._report_unsent(f"its last {len(connection.unsent)} bytes")
 
     def _pump(
         self,
@@ -406,7 +424,11 @@ class Socket(Face[_Loop]):
         self._core.start()
 
     def stop(self) -> None:
-        """Close the socket, giving what is queued half a second to leave. Any thread may call."""
+        """Close the socket. Any thread may call.
+
+        What is queued gets 2 s for a connection and half a second to leave. If some of it does
+        not, a warning and `error` say so.
+        """
         self._core.stop()
 
     def wait(self, timeout: float | None = None) -> None:
