@@ -1,4 +1,6 @@
 import re
+import shutil
+import signal
 import subprocess
 import sys
 
@@ -6,7 +8,7 @@ import pytest
 
 from beeos import terminal
 from beeos.errors import BeeOSError
-from support import PATIENCE, QUICK, ROOT, TEXT, is_gone, posix_only, until
+from support import PATIENCE, QUICK, ROOT, TEXT, is_gone, needs, posix_only, until
 
 
 @pytest.fixture
@@ -134,3 +136,31 @@ def test_a_close_reason_cannot_bring_the_credential_into_an_error(cloud, client,
     secret = client._core._secret
     cloud.wait_until(lambda: cloud._terminal.connections)[0].close(1008, f"not {secret}")
     assert "not [hidden]" in str(until(lambda: client.error))
+
+
+@posix_only("pseudo-terminal")
+def test_backspace_erases_a_whole_character(cloud, client):
+    with terminal.Shell(client, ["sh", "-c", "echo ready; head -n 1 | od -An -tx1; read x"]):
+        shows(cloud, "ready")
+        cloud.type("aé🐝\x7f\x7fb\r")
+        assert shows(cloud, r"\n +([0-9a-f ]+)\r\n")[1].split() == ["61", "62", "0a"]
+
+
+@posix_only("pseudo-terminal")
+def test_so_it_does_in_a_shells_own_editor_whatever_our_locale(cloud, client, monkeypatch):
+    needs(shutil.which("bash") and sys.platform == "linux", "Linux's bash")
+    monkeypatch.setenv("LC_ALL", "C")
+    monkeypatch.setenv("HISTFILE", "/dev/null")
+    with terminal.Shell(client, ["env", "PS1=ready", "bash", "--norc"]):
+        shows(cloud, "ready")
+        cloud.type("printf aéé\x7fb | od -An -tx1\r")
+        assert shows(cloud, r" (61[0-9a-f ]+)\r\n")[1].split() == ["61", "c3", "a9", "62"]
+
+
+@posix_only("pseudo-terminal")
+def test_ctrl_c_works_though_we_ignore_it(cloud, client, stack):
+    stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+    with terminal.Shell(client, ["sh", "-c", "echo pid $$; exec sleep 600"]):
+        pid = shows(cloud, r"pid (\d+)\r")[1]
+        cloud.type("\x03")
+        assert until(lambda: is_gone(pid))

@@ -26,6 +26,7 @@ from .._runtime.threads import join, spawn
 from ..errors import BeeOSError, LimitError
 from ..process import child_environment, end_session
 
+_IUTF8 = 0x4000  # on Linux and macOS; older Pythons do not name it
 _MAX_INPUT = 1 << 20
 _MAX_BUFFERED = 1 << 17  # more output than the kernel holds for a terminal
 _CHECK_EVERY = 1.0  # for a process that has ended while one of its jobs keeps the terminal open
@@ -36,6 +37,26 @@ def _take_terminal() -> None:
     # Not Popen's `start_new_session`, which gevent applies only after this function.
     os.setsid()
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    # nohup and a script's `&` ignore some of these, which every program here would inherit.
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGTSTP", "SIGTTIN", "SIGTTOU"):
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _erase_whole_characters(tty: int) -> None:
+    modes = termios.tcgetattr(tty)
+    modes[0] |= _IUTF8
+    termios.tcsetattr(tty, termios.TCSANOW, modes)
+
+
+def _environment() -> dict[str, str]:
+    """The terminal speaks UTF-8, which a shell that edits its own line learns from the locale."""
+    env = {"TERM": "xterm-256color", **child_environment()}
+    if "utf" not in (env.get("LC_ALL") or env.get("LC_CTYPE") or env.get("LANG", "")).lower():
+        env["LC_CTYPE"] = "C.UTF-8"
+        if overall := env.pop("LC_ALL", None):  # which would override that
+            env["LANG"] = overall
+    return env
 
 
 class Pty:
@@ -60,12 +81,13 @@ class Pty:
             opened.callback(os.close, self._master)
             with open(slave, "r+b", buffering=0) as tty:
                 self.resize(size)
+                _erase_whole_characters(slave)
                 self._child = subprocess.Popen(
                     command,
                     stdin=tty,
                     stdout=tty,
                     stderr=tty,
-                    env={"TERM": "xterm-256color", **child_environment()},
+                    env=_environment(),
                     preexec_fn=_take_terminal,
                 )
             os.set_blocking(self._master, False)
