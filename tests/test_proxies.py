@@ -79,7 +79,30 @@ def test_a_bookkeeping_route_that_cloud_lacks_costs_no_reply(cloud, call, answer
     cloud.serve(streaming)
     assert is_whole(cloud.prompt("one"))
     before = lacking.hits
-    assert is_whole(cloud.prompt("two")) and lacking.hits == before + 1
+    tries = 3 if "page" in answer else 1  # a page is never remembered
+    assert is_whole(cloud.prompt("two")) and lacking.hits == before + tries
+
+
+@pytest.mark.parametrize("status", [200, 302, 403, 404])
+def test_a_page_is_not_taken_for_an_agents_name_or_for_the_time(cloud, status):
+    harness = cloud.serve(lambda prompt: str(prompt.agent.name), agent_name="Clerk")
+    headers = {"Content-Type": "text/html", "Date": "Sat, 01 Jan 2000 00:00:00 GMT"}
+    offsets = []
+
+    def note_offset(request):
+        offsets.append(harness.stats()["clock_offset_seconds"])
+        return True
+
+    cloud.inject("agentGet", status=status, body=b"<p>", headers=headers, times=4, when=note_offset)
+    assert cloud.prompt("hi").wait().text == "Clerk" and max(map(abs, offsets)) < 60
+
+
+def test_a_name_that_could_not_be_had_is_asked_for_again(cloud):
+    cloud.serve(lambda prompt: str(prompt.agent.name), agent_name="Clerk")
+    lacking = cloud.inject("agentGet", times=math.inf, **ANSWERS["text 404"])
+    assert cloud.prompt("hi").wait().text == "None"
+    lacking.clear()
+    assert cloud.prompt("hi").wait().text == "Clerk"
 
 
 def test_a_route_that_cloud_has_answered_is_not_soon_taken_for_missing(cloud):

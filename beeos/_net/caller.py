@@ -136,12 +136,15 @@ class Caller:
                 stop=self.scope.stop,
                 stream=stream,
             )
-            clock.learn(response.headers.get("Date"), steady() - began)
+            if "html" not in response.headers.get("Content-Type", ""):  # a proxy has its own clock
+                clock.learn(response.headers.get("Date"), steady() - began)
             if 200 <= response.status < 300:
                 if self.scope.detect_proxies and not is_clouds_answer(
                     response.status, response.read()
                 ):
-                    raise ForeignAnswer(label, response.status)
+                    raise ForeignAnswer(
+                        label, response.status, response.read()[:64].decode("latin-1")
+                    )
                 return response
             # If this answer corrected our clock, the signature's time may be why it was refused.
             clock_was_wrong = route.auth == "signed" and clock.offset != offset

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from .._net.caller import Caller, is_temporary
+from functools import partial
+
+from .. import backoff
+from .._net.caller import Caller, ForeignAnswer, is_temporary
 from ..errors import ApiError
+from ..wire._assumed import NO_SUCH_ROUTE
 from ..wire._json import as_object
 
 _REMEMBERED = 1_024
@@ -14,7 +18,7 @@ class Agent:
 
     def __init__(self, id: object, caller: Caller) -> None:
         self.id: str | None = id if id and isinstance(id, str) else None
-        self._caller = caller
+        self._caller = Caller(caller.http, caller.scope._replace(detect_proxies=True))
 
     @property
     def name(self) -> str | None:
@@ -22,11 +26,8 @@ class Agent:
         if self.id is None:
             return None
         names = self._caller.http.agent_names
-        try:
-            return names[self.id]
-        except KeyError:
-            name = self._look_up(self.id)
-        if len(names) < _REMEMBERED:
+        name = names.get(self.id) or self._caller.persist(partial(self._look_up, self.id))
+        if name and len(names) < _REMEMBERED:
             names[self.id] = name
         return name
 
@@ -35,7 +36,11 @@ class Agent:
 
     def _look_up(self, id: str) -> str | None:
         try:
-            fields = as_object(self._caller.call("agentGet", id))
+            fields = as_object(self._caller.call("agentGet", id, retry=backoff.TRANSIENT))
+        except ForeignAnswer as error:
+            if error.is_page or error.answered not in NO_SUCH_ROUTE:
+                raise
+            return None  # this Cloud seems to lack the route
         except ApiError as error:
             if is_temporary(error):
                 raise

@@ -10,6 +10,7 @@ from .._net.scope import LeaseSource
 from .._net.transport import Transport
 from ..errors import ApiError, BeeOSError, NetworkError, ProtocolError
 from ..wire import _answers
+from ..wire._assumed_http import is_page
 from ..wire._clip import decode_clipped
 from ..wire._json import WRAPPED_DEPTH, as_object, decode_batch, listed, need
 from ..wire._routes import ROUTES
@@ -59,7 +60,7 @@ class Client(HttpClient):
         try:
             data = self._core.request(ROUTES["runtimeOperationHistoryGet"], operation_id).read()
         except ApiError as error:
-            if error.status not in (404, 410):
+            if error.status not in (404, 410) or is_page(error.body):
                 raise
             return {"status": "not_found" if error.status == 404 else "expired"}
         snapshot = decode_clipped(data, WRAPPED_DEPTH) if data else None

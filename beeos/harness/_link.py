@@ -70,7 +70,7 @@ class Link:
                 has_route[step] = True
                 return answer
             except ForeignAnswer as error:
-                status = error.answered
+                status, is_page = error.answered, error.is_page
                 if not (status < 300 or status in _assumed.NO_SUCH_ROUTE):
                     raise
             needed = _MISSES_OF_A_MISSING_ROUTE[has_route.get(step)]
@@ -83,7 +83,7 @@ class Link:
                 misses += 1
                 if misses < needed:
                     raise ForeignAnswer(step, status)
-                has_route[step] = False
+                has_route[step] = None if is_page else False  # a page is no fact to remember
             raise ApiError(f"{step}: {status}, and not in Cloud's words", status=status)
 
         return self.persist(attempt, stop)

@@ -44,7 +44,7 @@ class Services:
     background: Pool = field(default_factory=lambda: Pool("background", 8))
     on_cancel: Pool = field(default_factory=lambda: Pool("cancel-callback", 256))
     failed_steps: set[tuple[str, int | None]] = field(default_factory=set)  # each is logged once
-    has_route: dict[str, bool] = field(default_factory=dict)  # by step, as Cloud last showed
+    has_route: dict[str, bool | None] = field(default_factory=dict)  # by step, as last shown
 
     @cached_property
     def history(self) -> History:
