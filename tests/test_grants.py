@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from beeos import Transport, grants
 from beeos.errors import GrantError
 from beeos.grants import _keyset
+from beeos.harness import _grant_keys
 from beeos.wire import _assumed_grants as rules
 from beeos.wire._jwt import RsaKey
 from beeos_localcloud._grants import _private_key
@@ -112,8 +113,7 @@ def test_what_each_mode_refuses(cloud, mode):
     assert all(prompt.reply["state"] != "streaming" for prompt in prompts.values())
 
 
-@pytest.mark.cloud(redelivery_after=0.2)
-def test_an_unreachable_key_set_leaves_the_delivery_for_later(cloud, monkeypatch):
+def test_a_delivery_waits_for_a_key_set_that_is_out_of_reach(cloud, monkeypatch):
     monkeypatch.setattr(_keyset, "_FAILURE_GAP", 0)
     outage = cloud.inject("grantKeys", status=503, times=1000)
     cloud.serve(lambda prompt: "later", renew_interval=0.05)
@@ -122,6 +122,32 @@ def test_an_unreachable_key_set_leaves_the_delivery_for_later(cloud, monkeypatch
     assert not prompt.messages
     outage.clear()
     assert prompt.wait().text == "later"
+
+
+def test_a_key_set_with_no_etag_is_used(cloud):
+    cloud.inject("grantKeys", status=200, body=key_set(jwk(OURS)), times=99)
+    cloud.serve(lambda prompt: "checked", grants="require")
+    assert cloud.prompt("hi").wait().text == "checked"
+
+
+def test_with_no_keys_it_is_not_ready_and_a_prompt_is_told(cloud, monkeypatch, caplog):
+    monkeypatch.setattr(_keyset, "_FAILURE_GAP", 0)
+    monkeypatch.setattr(_grant_keys, "MAX_WAIT", 0.1)
+    lacking, ran = cloud.inject("grantKeys", status=404, times=10_000), []
+    harness = cloud.serve(ran.append)
+    until(lambda: not harness.stats()["ready"])
+    assert harness.stats()["missing"]["grant_keys"] and "jwks.json cannot be used" in caplog.text
+    prompt = cloud.prompt("hi").wait()
+    assert (prompt.outcome, ran) == ("failed", []) and "out of reach" in prompt.text
+    lacking.clear()
+    assert until(lambda: harness.stats()["ready"])
+
+
+@pytest.mark.cloud(grants=False)
+def test_a_cloud_that_signs_nothing_leaves_it_ready(cloud):
+    harness = cloud.serve(lambda prompt: "fine")
+    assert cloud.prompt("hi").wait().text == "fine" and harness.stats()["ready"]
+    assert cloud.wait_until(lambda: [r.status for r in cloud.requests("grantKeys")] == [200])
 
 
 def test_rs256_agrees_with_cryptography():
@@ -194,7 +220,6 @@ def test_fingerprints_and_provenance(verifier):
 @pytest.mark.parametrize(
     ("document", "etag", "cause"),
     [
-        (key_set(jwk(OURS)), "", "ETag"),
         (key_set(jwk(OURS), issuer="beeos-gateway"), "1", "issuer"),
         (key_set(jwk(OURS), audience=None), "1", "audience"),
         (key_set(jwk(OURS), purpose="other"), "1", "purpose"),

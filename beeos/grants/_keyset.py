@@ -107,9 +107,7 @@ class KeyCache:
         )
         if response.status != 200:
             raise api_error("GET", response, [], self._http.clock.now())
-        document, etag = as_object(response.json()), response.headers.get("ETag")
-        if not etag:
-            raise GrantError("it came without an ETag")
+        document, etag = as_object(response.json()), response.headers.get("ETag", "")
         declared = {**self.kind._asdict(), "maxClaimTtlSeconds": MAX_LIFETIME}
         for name, value in declared.items():
             if document.get(name) != value:

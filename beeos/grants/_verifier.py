@@ -78,7 +78,7 @@ class Verifier:
             ours, theirs = core_of(self.grant_keys).current(), core_of(self.boundary_keys).current()
             if {key.n for key in ours.keys.values()} & {key.n for key in theirs.keys.values()}:
                 raise GrantError("the grant and boundary key sets share key material")
-            if ours.provenance["etag"] == theirs.provenance["etag"]:
+            if ours.provenance["etag"] == theirs.provenance["etag"] != "":
                 raise GrantError("the grant and boundary key sets have the same ETag")
 
     def _judge(self, lapses: list[str]) -> None:

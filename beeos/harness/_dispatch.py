@@ -1,20 +1,17 @@
 """Deciding what becomes of each delivery: to run it, refuse it, or report it from the journal.
 
 The reader calls `receive`, so nothing here waits for Cloud. A delivery whose grant needs keys that
-are not cached is admitted later, by a background thread. The lock guards the queue of those.
+are not cached is admitted later, by the thread of `_grant_keys`. There is no lock here.
 """
 
 from __future__ import annotations
 
-import threading
-from collections import deque
 from functools import partial
 from typing import Callable, Container, Mapping
 
 from .. import chat
 from .._net.scope import PERSISTENT, Scope
 from .._runtime.face import core_of
-from .._runtime.threads import call_each
 from ..delivery._intake import Ticket
 from ..errors import BeeOSError, GrantError, OperationError, ProtocolError, StateError
 from ..grants import Verifier
@@ -26,11 +23,14 @@ from ..wire._redact import redact
 from ..wire._types import Message
 from ._call import Call, Prompt
 from ._cancels import Cancels
+from ._grant_keys import GrantKeys
 from ._missed_stops import MissedStops
 from ._operation import Operation
 from ._roster import Roster
 from ._services import Handler, Services, log, operation_log
-from ._state import Event
+from ._state import Event, Phase
+
+_NO_KEYS = "This could not be run, because the keys to check it are out of reach. Try again later."
 
 
 class Dispatcher:
@@ -51,8 +51,7 @@ class Dispatcher:
         self.missed_stops = MissedStops(services, roster, self._cancels, heard_since)
         self._verifier = Verifier(services.transport, strict=grants == "require")
         self.on_prompt: Callable[[str], object] = lambda row_id: None  # told of each prompt's row
-        self._lock = threading.Lock()  # guards the queue
-        self._awaiting_keys: deque[tuple[str, Callable[[], None]]] = deque()  # each with its kid
+        self.grant_keys = GrantKeys(core_of(self._verifier.grant_keys), services.background)
 
     def receive(self, ticket: Ticket) -> None:
         try:
@@ -111,51 +110,37 @@ class Dispatcher:
         return model is None or self._offered_models is None or model in self._offered_models
 
     def _route_by_grant(self, operation: Operation, handler: Handler | None) -> None:
-        """Admit it now, unless its grant's key must be fetched or others of that key still wait."""
         grant = operation.ticket.delivery.get("executionGrant") if self._grants != "off" else None
         kid = key_id(grant) if grant else None
         if kid is None:
-            self._admit(operation, handler, grant)
-            return
-        cached = core_of(self._verifier.grant_keys).cached(kid)
-        if operation.invocation.method == CANCEL and self._grants == "verify":
+            self._admit(operation, handler, grant, is_last_try=True)
+        elif operation.invocation.method == CANCEL and self._grants == "verify":
             # A cancel must not wait, and this mode would take it with no grant at all.
-            self._admit(operation, handler, grant if cached else None)
-            return
-        with self._lock:
-            if not cached or any(kid == each for each, _ in self._awaiting_keys):
-                self._awaiting_keys.append((kid, partial(self._admit, operation, handler, grant)))
-                if len(self._awaiting_keys) == 1:
-                    self._services.background.submit(self._admit_awaiting)
-                return
-        self._admit(operation, handler, grant)
+            grant = grant if self.grant_keys.has(kid) else None
+            self._admit(operation, handler, grant, is_last_try=True)
+        else:
+            self.grant_keys.admit_when_there(kid, partial(self._admit, operation, handler, grant))
 
-    def _admit_awaiting(self) -> None:
-        while True:
-            call_each([self._awaiting_keys[0][1]])
-            with self._lock:
-                self._awaiting_keys.popleft()
-                if not self._awaiting_keys:
-                    return
-
-    def _admit(self, operation: Operation, handler: Handler | None, grant: str | None) -> None:
+    def _admit(
+        self, operation: Operation, handler: Handler | None, grant: str | None, is_last_try: bool
+    ) -> bool:
+        """False if it must wait for its grant's key."""
         ticket, invocation = operation.ticket, operation.invocation
-        if ticket.lost.is_set():
-            return
+        if operation.phase is not Phase.WAITING:
+            return True
         try:
             if grant:
                 self._verifier.verify_grant(grant, ticket.delivery["message"], ticket.lease)
             elif self._grants == "require":
                 raise GrantError("it is missing, and this harness requires one")
         except GrantError as error:
-            if error.transient:
-                operation_log(operation.id).warning(
-                    "left until its grant can be checked: %s", error
-                )
-                operation.release(Event.POSTPONE)
-            else:
+            if not error.transient:
                 _refuse(operation, OperationError("INVALID_EXECUTION_GRANT", f"bad grant: {error}"))
-            return
+            elif is_last_try:
+                operation_log(operation.id).error("its grant cannot be checked: %s", error)
+                operation.explain(_NO_KEYS)
+                operation.fail("RUNTIME_EXECUTION_FAILED", _NO_KEYS)
+            return is_last_try or not error.transient
         except Exception:
             operation.release(Event.POSTPONE)  # or it would hold its conversation for ever
             raise
@@ -171,6 +156,7 @@ class Dispatcher:
             self.missed_stops.on_arrival(operation)
         if handler:
             self._roster.run(operation, partial(operation.work, handler, self.missed_stops.look))
+        return True
 
     def _set_aside(self, ticket: Ticket, error: ProtocolError) -> None:
         log.error("delivery %r cannot be answered; the journal keeps it: %s", ticket.id, error)

@@ -10,6 +10,7 @@ guards the phase and the response, and nothing else is called while it is held.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from functools import partial
@@ -105,6 +106,12 @@ class Operation:
 
     def fail(self, code: str, message: str) -> bool:
         return self.interrupt(_assumed.failure(self.id, code, message))
+
+    def explain(self, text: str) -> None:
+        """Before `fail`, for a prompt that will not run: its user sees only the reply."""
+        if self._report.reply:
+            with contextlib.suppress(BeeOSError):  # it may have been stopped meanwhile
+                self._report.reply.write(text)
 
     def release(self, event: Event = Event.RELEASE, reason: CancelReason = "lease") -> None:
         """Leave the operation to its next delivery, if the event does that in this phase."""

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from ._requests import Requests
     from ._standby import Standby
 
-OWN_NEEDS = ("lease", "realtime", "terminal", "history", "agents")
+OWN_NEEDS = ("lease", "realtime", "terminal", "history", "agents", "grant_keys")
 _STANDBY_POLL = 0.5
 
 
@@ -115,9 +115,10 @@ class Session:
         counts = [each.outcomes for each in (roster, requests) if each]
         # Replacements keep the pool whole until as many again are stuck.
         healthy = self.fatal is None and stuck < 2 * self._settings.workers
+        missing = self._missing()
         return {
             "healthy": healthy,
-            "ready": healthy and held is not None and not self._stopping,
+            "ready": healthy and not (missing["lease"] or missing["grant_keys"] or self._stopping),
             "lease_epoch": int(held.runtime_epoch) if held else 0,
             "leases_total": self._keeper.acquired,
             "operations_held": len(operations) + (requests.unfinished if requests else 0),
@@ -125,7 +126,7 @@ class Session:
             "handlers_stuck": stuck,
             "operations_total": {name: sum(each[name] for each in counts) for name in OUTCOMES},
             "sockets_connected": self._setup.sockets.connected(),
-            "missing": self._missing(),
+            "missing": missing,
             "clock_offset_seconds": core_of(self._setup.transport).clock.offset,
         }
 
@@ -153,12 +154,13 @@ class Session:
 
     def _missing(self) -> dict[str, bool]:
         """Each thing that the harness needs and keeps trying for, and whether it lacks it now."""
-        setup = self._setup
+        setup, dispatcher = self._setup, self._dispatcher
         missing = {
             "lease": self._keeper.valid() is None,
             "realtime": setup.wants_realtime and core_of(setup.realtime).heard_since is None,
             "terminal": setup.shell is not None and setup.terminal.state != "connected",
-            "history": self._dispatcher is not None and self._dispatcher.missed_stops.is_refused,
+            "history": dispatcher is not None and dispatcher.missed_stops.is_refused,
+            "grant_keys": dispatcher is not None and dispatcher.grant_keys.are_missing,
             "agents": self._declaration.is_pending,
         }
         for name, is_there in setup.needs.copy().items():
@@ -240,6 +242,9 @@ class Session:
         self._shutdown.at(Stage.DRAIN).callback(self._drain, roster)
         self._shutdown.at(Stage.CLOSE_INTAKE).callback(intake.close)
         self._shutdown.at(Stage.REQUESTS).callback(setup.transport.close)
+        if settings.grants != "off":
+            self._shutdown.at(Stage.REQUESTS).callback(self._dispatcher.grant_keys.close)
+            self._dispatcher.grant_keys.start()
 
     def _take_requests(self) -> None:
         if self._setup.request_handler is None:

@@ -161,5 +161,5 @@ def _check_grant_keys(transport: Transport) -> _Findings:
     try:
         yield "ok", f"{len(grants.Verifier(transport).grant_keys.fingerprints())} usable"
     except GrantError as error:
-        advice = "Harmless if this Cloud sends no grants; a delivery with one waits for the keys"
-        yield "warn", f"{error}. {advice}"
+        advice = "Work that comes with a grant would fail; --grants off skips that check"
+        raise BeeOSError(f"{error}. {advice}") from None

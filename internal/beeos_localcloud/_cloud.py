@@ -18,7 +18,7 @@ from ._core import Json, Refusal, Request, World, new_id, route
 from ._faults import Fault
 from ._files import Files
 from ._gateway import Gateway
-from ._grants import Grants
+from ._grants import Grants, NoGrants
 from ._leases import Leases
 from ._operations import Ledger, Operations
 from ._optional import can_sign
@@ -84,7 +84,7 @@ class LocalCloud:
         self._canvas = Canvas(self._sockets, self._auth)
         self._chat.on_created = self.publish
         parts = [self, self._leases, self._operations, self._chat, self._control, self._gateway]
-        parts += [self._files, self._grants, Claims(self._leases, self._operations)]
+        parts += [self._files, self._grants or NoGrants(), Claims(self._leases, self._operations)]
         parts += [self._realtime, self._terminal, self._canvas]
         self._router = Router(world, self._auth, self._leases, parts)
         self._model_choices: dict[str, list[Operation]] = {}  # by conversation

@@ -14,6 +14,7 @@ _KIND = {
     "audience": "beeos-cloud-runtime-command",
     "purpose": "cloud-runtime-execution-grant",
 }
+_KEYS_ROUTE = "GET /.well-known/runtime-execution-grant-jwks.json"
 _BOUND = (
     "operationId requestMessageId instanceId leaseId dispatchEpoch method requestHash paramsHash "
     "commandHash idempotencyKeyHash authorityRealm cloudSubject command"
@@ -37,6 +38,14 @@ def _generate_once() -> Any:
 
 def _b64url(data: bytes) -> str:
     return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+
+class NoGrants:
+    """A cloud that signs nothing still has a key set, with no key in it."""
+
+    @route("grantKeys", _KEYS_ROUTE, "gateway", "none")
+    def key_set(self, request: Request) -> Json:
+        return {**_KIND, "maxClaimTtlSeconds": 60, "keys": []}
 
 
 class Grants:
@@ -65,7 +74,7 @@ class Grants:
         text = f"{_b64url(dumps(header))}.{_b64url(dumps(claims))}"
         return f"{text}.{_b64url(_private_key().sign(text.encode(), PKCS1v15(), SHA256()))}"
 
-    @route("grantKeys", "GET /.well-known/runtime-execution-grant-jwks.json", "gateway", "none")
+    @route("grantKeys", _KEYS_ROUTE, "gateway", "none")
     def key_set(self, request: Request) -> Answer:
         modulus = _private_key().public_key().public_numbers().n.to_bytes(256, "big")
         key = {"kty": "RSA", "alg": "RS256", "use": "sig", "kid": "local", "e": "AQAB"}
