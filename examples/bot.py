@@ -1,6 +1,6 @@
 from beeos import Harness
 
-harness = Harness.from_env()
+harness = Harness.from_env(agent_name="Echo")
 
 
 @harness.on_prompt

@@ -219,3 +219,13 @@ def test_a_cancel_ends_the_wait(cloud, serve, gate, own_client):
     cloud.cancel(prompt)
     assert ended.wait(PATIENCE)
     gate.set()
+
+
+@pytest.mark.parametrize("name", [None, "Clerk"])
+def test_a_start_that_declares_no_agent_says_so_and_declares_none(cloud, caplog, name):
+    harness = Harness(**cloud.settings, agent_name=name)
+    harness.on_prompt(lambda prompt: "here")
+    with harness:
+        until(lambda: not harness.stats()["missing"]["agents"])
+        cloud.prompt("hi").wait()
+    assert ("--agent-name" in caplog.text, bool(cloud.agents)) == (not name, bool(name))

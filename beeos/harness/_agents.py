@@ -15,6 +15,7 @@ from .._net.scope import ONCE, Scope
 from .._runtime.face import core_of
 from .._runtime.threads import Pool, WatchedEvent
 from ..errors import Cancelled
+from ..wire._methods import PROMPT
 from ._services import log
 from ._setup import Setup
 
@@ -37,6 +38,15 @@ class Declaration:
             )
         self.is_pending = self._body is not None
         self._has_begun = False
+        self._takes_prompts = PROMPT in setup.handlers
+
+    def say_if_none(self) -> None:
+        """Another process may have declared some, so this is no error."""
+        if self._body is None and self._takes_prompts:
+            logging.getLogger("beeos.agents").warning(
+                "this start declares no agent, and people can write only to a declared one. "
+                "Unless the instance has one already, give --agent-name NAME (agent_name=)"
+            )
 
     def on_lease(self, background: Pool) -> None:
         """On the lease's thread."""

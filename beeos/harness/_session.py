@@ -197,6 +197,7 @@ class Session:
             self._relay = Relay(setup, self.stats, self.work_in_hand)
             self._shutdown.at(Stage.SERVERS).callback(self._relay.close)
         self._hold_lease()
+        self._declaration.say_if_none()
 
         self._roster = roster = Roster(self._services)
         self._dispatcher = Dispatcher(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import time
 from pathlib import Path
-from typing import Any, Callable, cast
+from typing import Any, Callable, Iterator, cast
 
 from beeos import Harness, backoff, keygen
 from harness_runner._target import load_target, sdk_of
@@ -60,7 +61,8 @@ class Testbed(LocalCloud):
                 'or pass its name, as in serve("bot:harness")'
             )
         began = time.monotonic()
-        harness.start()
+        with _having_an_agent():
+            harness.start()
         self._harnesses.callback(harness.stop)
         harness.lease.wait(20)
         if chosen.agents or chosen.agent_sync is not None:
@@ -84,3 +86,15 @@ class Testbed(LocalCloud):
             self._harnesses.close()
         finally:
             super().stop()
+
+
+@contextlib.contextmanager
+def _having_an_agent() -> Iterator[None]:
+    """The local cloud has one of its own, so the warning that none is declared would mislead."""
+    log = logging.getLogger("beeos.agents")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
