@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
 from beeos import Harness, Transport, gateway, terminal
 from beeos._net import libraries
 from beeos.errors import ConfigError
-from support import KEY, TESTDATA, posix_only, runner, until
+from support import KEY, PATIENCE, TESTDATA, posix_only, runner, until
 
 
 @pytest.fixture
@@ -81,3 +82,22 @@ def test_a_settled_replys_text_leaves_the_disk(cloud):
     cloud.prompt("hi").wait()
     files = [cloud.state_dir / f"journal.sqlite3{end}" for end in ("", "-wal")]
     until(lambda: not any(b"diagnosis" in path.read_bytes() for path in files))
+
+
+@pytest.mark.parametrize(
+    ("set_up", "use"),
+    [
+        ("", "logging.getLogger(__name__).info('asked: %s', prompt.text)"),
+        ("", "raise ValueError(prompt.text)"),
+        ("", "logging.warning(prompt.text)"),
+        ("logging.basicConfig()", "raise ValueError(prompt.text)"),
+    ],
+)
+def test_chat_text_starts_no_line_of_the_log(cloud, spawn, tmp_path, set_up, use):
+    (tmp_path / "bot.py").write_text(f"import logging\n{set_up}\ndef answer(prompt): {use}")
+    process = spawn("run", "bot.py:answer", stderr=subprocess.PIPE)
+    cloud.prompt("FORGED".join(["hello\n", "\r\n", "\r", "\u2028", "\x85", ""])).wait()
+    process.kill()
+    log = process.communicate(timeout=PATIENCE)[1].decode(errors="replace")
+    assert log.count("FORGED") == 5
+    assert not [line for line in log.splitlines() if line.lstrip().startswith("FORGED")]

@@ -58,7 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _obey(args: argparse.Namespace) -> int:
-    (_logs.begin if args.command in ("run", "chat") else _logs.configure)(args)
+    if args.command in ("run", "chat"):
+        _prepare_for_handlers(args)
+    else:
+        _logs.configure(args)
     if args.command == "run":
         _lifetime.step_aside_as_pid_one()
         with contextlib.ExitStack() as stack:
@@ -70,6 +73,11 @@ def _obey(args: argparse.Namespace) -> int:
     else:
         return _main_of(args)(args)
     return 0
+
+
+def _prepare_for_handlers(args: argparse.Namespace) -> None:
+    _logs.begin(args)
+    _logs.guard_own_handlers()
 
 
 def _main_of(args: argparse.Namespace) -> Callable[[argparse.Namespace], int]:

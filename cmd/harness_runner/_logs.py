@@ -8,7 +8,7 @@ import contextvars
 import json
 import logging
 from types import ModuleType
-from typing import Iterator
+from typing import Any, Iterator
 
 from beeos import Call, Harness
 from beeos._command import TRACE, format_time, settings
@@ -24,9 +24,15 @@ _STYLES = settings.choice("plain", "json")
 _OPERATION: contextvars.ContextVar[str | None] = contextvars.ContextVar("operation", default=None)
 
 
-class _PlainFormatter(logging.Formatter):
+class _Unforgeable(logging.Formatter):
+    """Marks each further line of an entry, so that no text in it can pass for another entry."""
+
+    def __init__(self, plain: logging.Formatter) -> None:
+        super().__init__()
+        self._plain = plain
+
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return "\n  | ".join(printable(self._plain.format(record)).splitlines())
 
 
 class _JsonFormatter(logging.Formatter):
@@ -48,7 +54,7 @@ def begin(args: argparse.Namespace) -> logging.Handler:
     """Ours is the handler of last resort, so any that a TARGET adds takes its place."""
     _given(args, "log_level")
     handler = logging.lastResort = logging.StreamHandler()
-    plain = _PlainFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+    plain = _Unforgeable(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     handler.setFormatter(_JsonFormatter() if _given(args, "log_format") == "json" else plain)
     logging.addLevelName(TRACE, "TRACE")
     return handler
@@ -69,6 +75,26 @@ def configure(args: argparse.Namespace, target: ModuleType | None = None) -> Non
     for logger in (ours, *_loggers_of(target)) if level else ():
         if logger.level == logging.NOTSET:
             logger.setLevel(str(level).upper())
+
+
+def guard_own_handlers() -> None:
+    """Give the TARGET's plain formats the same marks as ours.
+
+    That is done as each entry is made, since a mere `logging.warning()` may add a handler.
+    """
+    make_record = logging.getLogRecordFactory()
+
+    def make_guarded(name: str, *args: Any, **options: Any) -> logging.LogRecord:
+        logger: logging.Logger | None = logging.getLogger(name)
+        while logger:
+            for handler in logger.handlers:
+                plain = handler.formatter or logging.Formatter()
+                if isinstance(handler, logging.StreamHandler) and type(plain) is logging.Formatter:
+                    handler.setFormatter(_Unforgeable(plain))
+            logger = logger.parent
+        return make_record(name, *args, **options)
+
+    logging.setLogRecordFactory(make_guarded)
 
 
 def label_lines(args: argparse.Namespace, harness: Harness) -> None:
