@@ -200,3 +200,12 @@ def test_the_cloud_command_serves_a_harness(stack, monkeypatch):
         assert json.load(answer)["text"] == "beeos-worker-1"
     process.terminate()
     assert process.wait(PATIENCE) == 0
+
+
+def test_what_a_handler_prints_outlives_a_kill(cloud, spawn, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    (tmp_path / "bot.py").write_text("def answer(prompt): print('asked:', prompt.text)")
+    process = spawn("run", "bot.py:answer", stdout=subprocess.PIPE, text=True)
+    cloud.prompt("hello").wait()
+    process.kill()
+    assert process.communicate(timeout=PATIENCE)[0] == "asked: hello\n"

@@ -78,6 +78,9 @@ def _obey(args: argparse.Namespace) -> int:
 def _prepare_for_handlers(args: argparse.Namespace) -> None:
     _logs.begin(args)
     _logs.guard_own_handlers()
+    for stream in (sys.stdout, sys.stderr):  # or what they print to a file waits, and dies with us
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
 
 
 def _main_of(args: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
