@@ -209,3 +209,20 @@ def test_what_a_handler_prints_outlives_a_kill(cloud, spawn, tmp_path, monkeypat
     cloud.prompt("hello").wait()
     process.kill()
     assert process.communicate(timeout=PATIENCE)[0] == "asked: hello\n"
+
+
+def test_a_spawned_child_sees_the_flags(cloud, spawn, tmp_path):
+    (tmp_path / "bot.py").write_text("""
+import concurrent.futures, multiprocessing, os, beeos
+harness = beeos.Harness.from_env()
+def look(): return f"{harness.state_dir} {beeos._command.settings_of(harness).agent_name}"
+import beeos._command
+@harness.on_prompt
+def answer(prompt):
+    os.makedirs("elsewhere"); os.chdir("elsewhere")
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(look).result()
+""")
+    spawn("run", "bot.py:harness", "--state-dir", "mine", "--agent-name", "A # b")
+    cloud.wait_until(lambda: cloud.agents)
+    assert cloud.prompt("hi").wait().text == f"{tmp_path / 'mine'} A # b"

@@ -205,6 +205,16 @@ def from_variables(name: str) -> str | None:
     return None
 
 
+def as_variables(flags: Mapping[str, str]) -> dict[str, str]:
+    """Variables that mean what these flags do, in any folder."""
+    found = {}
+    for name, text in flags.items():
+        if FIELDS[name].metadata["parse"] is _path:
+            text = str(parsed(name, text, partial(_parse, name)).absolute())
+        found[variables(name)[0]] = f'"{text}"' if _ends_in_comment(name, text) else text
+    return found
+
+
 def _ends_in_comment(name: str, text: str) -> bool:
     """`#1` is a number anywhere, and in a name, `#general` is a word."""
     unquoted = re.sub(r"""(?<!\w)("[^"]*"|'[^']*')""", '"', text)

@@ -81,6 +81,8 @@ def _prepare_for_handlers(args: argparse.Namespace) -> None:
     for stream in (sys.stdout, sys.stderr):  # or what they print to a file waits, and dies with us
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
+    # A process that a handler spawns imports the TARGET again, and has only the variables.
+    os.environ.update(settings.as_variables(args.flags))
 
 
 def _main_of(args: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
