@@ -157,6 +157,17 @@ def test_reload_follows_edits_and_outlives_a_syntax_error(stack, target):
 
 
 @posix
+def test_reload_reaches_into_folders_with_no_init_file(stack):
+    Path("tools/deep").mkdir(parents=True)
+    Path("tools/deep/words.py").write_text("WORD = 'one'")
+    Path("edited.py").write_text("from tools.deep import words\ndef answer(p): return words.WORD")
+    terminal = Terminal(stack, "chat", "--reload", "edited.py:answer")
+    assert "one" in terminal.type("hi")
+    Path("tools/deep/words.py").write_text("WORD = 'second'")
+    assert "second" in terminal.type("hi")
+
+
+@posix
 def test_reload_takes_new_methods_and_outlives_a_failed_start(stack):
     terminal = Terminal(stack, "chat", "--reload", "bot.py:harness")
     Path("bot.py").write_text(BOT + "harness.on('cron/run')(lambda call: {})")

@@ -37,6 +37,10 @@ class Sources:
     def forgotten(self) -> Iterator[None]:
         """Imports in here run the files again. If that fails, the old modules stay in use."""
         old = self._modules()
+        # A folder with no __init__.py has no file, but keeps its modules as attributes.
+        for name in list(old):
+            while (name := name.rpartition(".")[0]) in sys.modules:
+                old[name] = sys.modules[name]
         for name in old:
             del sys.modules[name]
         importlib.invalidate_caches()
