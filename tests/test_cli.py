@@ -226,3 +226,14 @@ def answer(prompt):
     spawn("run", "bot.py:harness", "--state-dir", "mine", "--agent-name", "A # b")
     cloud.wait_until(lambda: cloud.agents)
     assert cloud.prompt("hi").wait().text == f"{tmp_path / 'mine'} A # b"
+
+
+def test_text_that_is_not_utf8_is_refused():
+    def run(*args, data=b""):
+        done = subprocess.run([*RUNNER, *args], input=data, capture_output=True, timeout=60)
+        return done.returncode, done.stdout.strip(), b"not UTF-8" in done.stderr
+
+    owed = "Zoë owes 40 €".encode("cp1252")
+    assert run("chat", data=owed + b"\nnext\n") == (0, b"You said: next", True)
+    if os.name == "posix":
+        assert run("send", "c", "-", data=owed) == run("send", "c", owed) == (2, b"", True)

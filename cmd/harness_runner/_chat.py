@@ -24,7 +24,7 @@ from beeos_localcloud._optional import has_sockets
 from beeos_localcloud._testbed import Testbed
 
 from ._agent import load_agent
-from ._keyboard import Keyboard
+from ._keyboard import INPUT, Keyboard
 from ._screen import Screen, note
 from ._sources import Sources
 from ._target import sdk_of
@@ -45,9 +45,10 @@ _HELP = """\
 def main(args: argparse.Namespace) -> int:
     if args.reload and not args.target:
         raise ConfigError("--reload goes with a TARGET, such as bot.py:answer")
-    for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=encoding, errors="replace")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(**INPUT)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     with contextlib.ExitStack() as stack:
         leaving = set(_command.stop_signals()) - {signal.SIGINT}
         stack.enter_context(_command.handling_signals(lambda *_: sys.exit(0), *leaving))

@@ -12,6 +12,7 @@ from typing import Any, Callable, Sequence
 
 import beeos
 from beeos._command import require_posix, settings
+from beeos.errors import ConfigError
 
 from . import _lifetime, _logs
 from ._agent import ACP_VALUES, OPTIONS, load_agent
@@ -102,7 +103,11 @@ def _main_of(args: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
 
 def _send(args: argparse.Namespace) -> None:
     require_posix()  # before it asks for a setting or waits for stdin
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if args.text == "-" else args.text
+    try:
+        data = sys.stdin.buffer.read() if args.text == "-" else args.text.encode()
+        text = data.decode("utf-8-sig")
+    except UnicodeError:
+        raise ConfigError("nothing was sent, as the text is not UTF-8; convert it first") from None
     folder = settings.folder_of(args.flags)
     print(beeos.send(args.conversation.strip(), text, id=args.id, state_dir=folder)["id"])
 

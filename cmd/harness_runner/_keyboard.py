@@ -10,6 +10,7 @@ import sys
 import threading
 from typing import Any, Iterator
 
+from ._escapes import has_undecoded_bytes
 from ._lifetime import interruptibly
 from ._screen import note
 
@@ -18,11 +19,10 @@ if sys.platform == "win32":
 else:
     import termios
 
+INPUT: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape"}
 _PROMPT = "> "
 _EOF = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-# A terminal keeps 4,095 bytes of a line, unless a line editor is reading. The last character may
-# then be broken, and be read as a longer or a shorter one.
-_CUT_SIZES = range(4092, 4098)
+_MAX_LINE = 4_095  # bytes that a terminal keeps of a line, unless a line editor is reading
 
 
 class Keyboard:
@@ -31,7 +31,7 @@ class Keyboard:
         self._input = sys.stdin
         if sys.platform == "win32" and not self._is_terminal:
             # Python aborts if it exits while another thread is reading sys.stdin itself.
-            self._input = open(0, encoding="utf-8-sig", errors="replace", closefd=False)  # noqa: SIM115
+            self._input = open(0, closefd=False, **INPUT)  # noqa: SIM115
         self._editor: Any = None
         if self._is_terminal and sys.stdout.isatty():
             with contextlib.suppress(ImportError):
@@ -53,8 +53,10 @@ class Keyboard:
             while True:
                 may_be_cut = self._has_early_line() if self._editor else self._is_terminal
                 line = input(_PROMPT) if self._editor else self._plain_line()
-                if may_be_cut and len(line.encode()) in _CUT_SIZES:
+                if may_be_cut and len(line.encode(errors="replace")) == _MAX_LINE:
                     note("[not sent: the terminal has cut this long line short]")
+                elif has_undecoded_bytes(line):
+                    note("[not sent: this line is not UTF-8]")
                 else:
                     yield line
 
