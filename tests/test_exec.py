@@ -10,6 +10,7 @@ import pytest
 
 from beeos import process
 from beeos.errors import ConfigError
+from harness_runner import _program
 from support import PATIENCE, TEXT, command_line, is_gone, posix_only, runner, until
 
 needs_sh = posix_only("sh")
@@ -49,7 +50,9 @@ def test_a_large_prompt_does_not_deadlock_whether_it_is_read_or_not(cloud, serve
 def test_it_gets_ids_and_no_setting(cloud, serve):
     serve(sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))")
     prompt = cloud.prompt("").wait()
-    assert {k: v for k, v in json.loads(prompt.text).items() if "BEEOS" in k or "GATEWAY" in k} == {
+    env = json.loads(prompt.text)
+    assert env.pop("BEEOS_ATTACHMENTS_DIR")
+    assert {k: v for k, v in env.items() if "BEEOS" in k or "GATEWAY" in k} == {
         "BEEOS_OPERATION_ID": prompt.id,
         "BEEOS_CONVERSATION_ID": cloud.conversation_id,
         "BEEOS_REPLY_ID": prompt.reply["id"],
@@ -158,11 +161,13 @@ ln -s "$0" "$BEEOS_OUTPUT_DIR/link"
 echo "$BEEOS_OUTPUT_DIR" > where
 """
     spawn("run", "--exec", str(script(tmp_path, code)), "--exec-files")
-    assert cloud.prompt(TEXT).wait().text == "[]"
+    note = "\n[Of {} files, {} are attached. Links are left out, and so are files past 100.]"
+    first = cloud.prompt(TEXT).wait().text
+    assert first == "[]" + note.format(1, 0)
     second = cloud.prompt("again", files={"a b.txt": b"data"}).wait()
-    turns = [{"role": "user", "text": TEXT}, {"role": "assistant", "text": "[]"}]
+    turns = [{"role": "user", "text": TEXT}, {"role": "assistant", "text": first}]
     (part,) = second.reply["parts"]
-    assert json.loads(second.text) == turns
+    assert second.text == json.dumps(turns, ensure_ascii=False) + note.format(2, 1)
     assert (part["name"], cloud.read_file(part["url"])) == ("a b.txt", b"data")
     assert not Path((tmp_path / "where").read_text().strip()).exists()
 
@@ -171,3 +176,34 @@ def test_a_flag_of_another_kind_of_agent_is_refused():
     done = runner("chat", "--exec", "cat", "--allow-tools")
     last_line = done.stderr.splitlines()[-1]  # on Python 3.8, cryptography warns before it
     assert (done.returncode, last_line) == (2, "harness-runner: --allow-tools goes with --acp")
+
+
+@needs_sh
+def test_attachments_come_with_no_flag(cloud, serve):
+    serve("sh", "-c", 'cd "$BEEOS_ATTACHMENTS_DIR" && ls && cat * 2>/dev/null; echo .')
+    assert cloud.prompt("x", files={"a.txt": b"data"}).wait().text == "a.txt\ndata.\n"
+    assert cloud.prompt("x").wait().text == ".\n"
+
+
+def run_here(cloud, code):
+    cloud.serve(_program.Program(["sh", "-c", code], files=False))
+    return cloud.prompt("x").wait()
+
+
+@needs_sh
+def test_what_a_filter_writes_after_the_exit_arrives(cloud, monkeypatch):
+    monkeypatch.setattr(_program, "_QUIET", PATIENCE)
+    monkeypatch.setattr(_program, "_LONGEST_AFTERWORD", PATIENCE)
+    assert run_here(cloud, "echo one; (sleep 0.3; echo two) &").text == "one\ntwo\n"
+
+
+@needs_sh
+def test_a_job_that_writes_for_ever_is_cut_with_a_mark(cloud, monkeypatch):
+    monkeypatch.setattr(_program, "_LONGEST_AFTERWORD", 0.2)
+    assert run_here(cloud, "while echo tick; do sleep 0.01; done &").text.endswith("… (clipped)")
+
+
+@needs_sh
+def test_output_that_is_not_utf8_is_no_success(cloud):
+    prompt = run_here(cloud, r"printf 'Zo\353 owes 40'")
+    assert prompt.text == "Zo\ufffd owes 40" and "not UTF-8" in prompt.response["error"]["message"]

@@ -15,7 +15,7 @@ from . import _logs
 from ._target import load_target
 
 OPTIONS = {
-    "--exec-files": ("exec", "give it the history and attachments, and attach the files it writes"),
+    "--exec-files": ("exec", "give it the history, and attach the files it writes"),
     "--allow-tools": ("acp", "grant each permission that it asks for; there is no sandbox"),
     "--ask-tools": ("acp", "ask in the chat for each permission that it wants"),
     "--allow-slash-commands": ("acp", "let chat users give it commands, such as /review"),

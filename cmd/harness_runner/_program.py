@@ -6,18 +6,25 @@ import codecs
 import io
 import json
 import logging
+import os
 import sys
+import threading
+import time
 from pathlib import Path
+from typing import Iterator
 
 from beeos import OperationError, Prompt
+from beeos.errors import ConfigError
 
 from ._child import Child
+from ._escapes import MARK, has_undecoded_bytes
 from ._temporary import temporary_folder
 
 log = logging.getLogger("beeos.exec")
 
 _TURNS = 50
 _MAX_FILES = 100
+_QUIET, _LONGEST_AFTERWORD = 2.0, 8.0  # seconds for what is written after the program's exit
 
 
 class Program:
@@ -27,56 +34,88 @@ class Program:
             temporary_folder("--exec-files").cleanup()  # fail at the start, not at each prompt
 
     def __call__(self, prompt: Prompt) -> None:
-        if not self._files:
-            self._run(prompt, {})
+        try:
+            folder = temporary_folder("--exec")
+        except ConfigError:
+            if self._files or prompt.attachments:
+                raise
+            self._run(prompt, {"ATTACHMENTS_DIR": Path(os.devnull)})  # nothing is found in it
             return
-        with temporary_folder("--exec-files") as name:
+        with folder as name:
             history, inputs, outputs = (Path(name, each) for each in ("history.json", "in", "out"))
-            turns = [{"role": turn.role, "text": turn.text} for turn in prompt.history(_TURNS)]
-            history.write_bytes(json.dumps(turns, ensure_ascii=False).encode(errors="replace"))
             inputs.mkdir()
-            outputs.mkdir()
             for attachment in prompt.attachments:
                 attachment.save(inputs)
-            places = {"HISTORY_FILE": history, "ATTACHMENTS_DIR": inputs, "OUTPUT_DIR": outputs}
-            self._run(prompt, {f"BEEOS_{name}": str(path) for name, path in places.items()})
-            _attach_all(prompt, outputs)
+            places = {"ATTACHMENTS_DIR": inputs}
+            if self._files:
+                turns = [{"role": turn.role, "text": turn.text} for turn in prompt.history(_TURNS)]
+                history.write_bytes(json.dumps(turns, ensure_ascii=False).encode(errors="replace"))
+                outputs.mkdir()
+                places.update(HISTORY_FILE=history, OUTPUT_DIR=outputs)
+            self._run(prompt, places)
+            if self._files:
+                _attach_all(prompt, outputs)
 
-    def _run(self, prompt: Prompt, variables: dict[str, str]) -> None:
-        ids = {
+    def _run(self, prompt: Prompt, places: dict[str, Path]) -> None:
+        variables = {
+            "PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"),  # or it would not stream
             "BEEOS_OPERATION_ID": prompt.operation_id,
             "BEEOS_CONVERSATION_ID": prompt.conversation_id,
             "BEEOS_REPLY_ID": prompt.reply.id,
+            **{f"BEEOS_{name}": str(path) for name, path in places.items()},
         }
         # Without a final line feed, a shell's `read` would drop the last line.
-        text = prompt.text if prompt.text.endswith("\n") else prompt.text + "\n"
-        # On Windows, programs end their lines with CRLF.
-        decoder = io.IncrementalNewlineDecoder(
-            codecs.getincrementaldecoder("utf-8")("replace"), translate=sys.platform == "win32"
-        )
-        child = Child(
-            self._command, {**ids, **variables}, lambda line: _warn(prompt, f"stderr: {line}")
-        )
+        given = prompt.text if prompt.text.endswith("\n") else prompt.text + "\n"
+        child = Child(self._command, variables, lambda line: _warn(prompt, f"stderr: {line}"))
+        is_garbled = False
         try:
-            child.send(text.encode(errors="replace"), last=True)
-            for data in child.output(prompt.cancelled):
-                prompt.reply.write(decoder.decode(data))
+            child.send(given.encode(errors="replace"), last=True)
+            for text in _text_of(child, prompt.cancelled):
+                is_garbled |= has_undecoded_bytes(text)
+                prompt.reply.write(text)
         finally:
             status = child.end()
-        prompt.reply.write(decoder.decode(b"", final=True))
-        if status and not prompt.cancelled.is_set():
-            problem = f"the program exited with status {status}"
-            log.error("%s", problem, extra={"operation_id": prompt.operation_id})
-            raise OperationError("RUNTIME_EXECUTION_FAILED", problem)
+        if (status or is_garbled) and not prompt.cancelled.is_set():
+            cause = f"exited with status {status}" if status else "wrote text that is not UTF-8"
+            log.error("the program %s", cause, extra={"operation_id": prompt.operation_id})
+            raise OperationError("RUNTIME_EXECUTION_FAILED", f"the program {cause}")
+
+
+def _text_of(child: Child, cancelled: threading.Event) -> Iterator[str]:
+    """Its stdout, up to the end or a bound.
+
+    A filter, as in `exec > >(sed ...)`, writes the last of it after the program has exited. But a
+    job in the background may keep stdout open for ever.
+    """
+    # On Windows, programs end their lines with CRLF.
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder("utf-8")("surrogateescape"), translate=sys.platform == "win32"
+    )
+    yield from map(decoder.decode, child.output(cancelled))
+    exited_at = heard_at = time.monotonic()
+    while not cancelled.is_set() and (data := child.later_output(0.1)) != b"":
+        if data:
+            yield decoder.decode(data)
+            heard_at = time.monotonic()
+        if time.monotonic() - heard_at > _QUIET:
+            break
+        if time.monotonic() - exited_at > _LONGEST_AFTERWORD:
+            yield MARK
+            return
+    yield decoder.decode(b"", final=True)
 
 
 def _attach_all(prompt: Prompt, folder: Path) -> None:
     """A link could lead to any file of ours, so links are left out."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-    if len(paths) > _MAX_FILES:
-        _warn(prompt, f"of the program's {len(paths)} files, the first {_MAX_FILES} are attached")
-    for path in paths[:_MAX_FILES]:
+    found = sorted(path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    paths = [path for path in found if path.is_file() and not path.is_symlink()][:_MAX_FILES]
+    for path in paths:
         prompt.reply.attach(path)
+    if len(paths) < len(found):
+        prompt.reply.write(
+            f"\n[Of {len(found)} files, {len(paths)} are attached. "
+            f"Links are left out, and so are files past {_MAX_FILES}.]"
+        )
 
 
 def _warn(prompt: Prompt, text: str) -> None:

@@ -6,6 +6,8 @@ import time
 from collections import deque
 from typing import Callable
 
+from .._escapes import clipped
+
 _MAX_LOG_LINE = 8_192
 _LINES_A_SECOND = 200
 
@@ -29,5 +31,5 @@ class Errors:
                 if self._count == _LINES_A_SECOND + 1:
                     self._log("(too many lines; some are left out)")
                 return
-            self.last.append(line[:_MAX_LOG_LINE].decode(errors="replace").rstrip())
+            self.last.append(clipped(line.decode(errors="replace").rstrip(), _MAX_LOG_LINE))
             self._log(self.last[-1])

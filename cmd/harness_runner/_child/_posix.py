@@ -36,6 +36,7 @@ class Child:
         self._pipes: list[Any] = [self._process.stdin, self._process.stdout, self._process.stderr]
         for pipe in self._pipes:
             os.set_blocking(pipe.fileno(), False)
+        self._readable = self._pipes[1:]  # those that it has not closed
         self.errors = Errors(log)
         self._lock = threading.Lock()  # guards stdin and the two below
         self.unsent = bytearray()
@@ -60,8 +61,7 @@ class Child:
 
     def output(self, stop: threading.Event) -> Iterator[bytes]:
         """What it writes to stdout, until it exits or `stop` is set. b"" means stdout is closed."""
-        stdin, stdout, stderr = self._pipes
-        readable = [stdout, stderr]
+        stdin, readable = self._process.stdin, self._readable
         while not stop.is_set():
             # After the exit, one read takes all that it wrote. Its jobs may write on for ever.
             exited = self._process.poll() is not None
@@ -73,16 +73,27 @@ class Child:
             for pipe in _ready(readable, input_fd, 0 if exited else _CHECK_EVERY):
                 if pipe == input_fd:
                     self.send(b"")
-                    continue
-                data = os.read(pipe.fileno(), _PIPE_SIZE if exited else 65_536)
-                if not data:
-                    readable.remove(pipe)
-                if pipe is stdout:
+                elif (data := self._read(pipe, _PIPE_SIZE if exited else 65_536)) is not None:
                     yield data
-                else:
-                    self.errors.feed(data)
             if exited:
                 return
+
+    def later_output(self, timeout: float) -> bytes | None:
+        """After `output`, what its jobs write. b"" means that stdout is closed, None not yet."""
+        if self._process.stdout not in self._readable:
+            return b""
+        pieces = [self._read(pipe, 65_536) for pipe in _ready(self._readable, None, timeout)]
+        return next((piece for piece in pieces if piece is not None), None)
+
+    def _read(self, pipe: Any, size: int) -> bytes | None:
+        """Gives stdout's bytes, and logs stderr's."""
+        data = os.read(pipe.fileno(), size)
+        if not data:
+            self._readable.remove(pipe)
+        if pipe is self._process.stdout:
+            return data
+        self.errors.feed(data)
+        return None
 
     def wait(self, timeout: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):

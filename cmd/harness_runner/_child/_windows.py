@@ -84,6 +84,10 @@ class Child:
             is_closed = not data
             yield data
 
+    def later_output(self, timeout: float) -> bytes | None:
+        """There is none, since its jobs were ended with it."""
+        return b""
+
     def wait(self, timeout: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout)
