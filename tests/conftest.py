@@ -13,6 +13,7 @@ from beeos_localcloud._testbed import Testbed
 from support import IS_POSIX, PATIENCE, QUICK, RUNNER, SOURCES, until
 
 pytest_plugins = ["beeos_localcloud.plugin", "pytester"]
+SETTINGS = ("BEEOS_", "BRIDGE_", "AGENT_GATEWAY", "OPENCODE_", "INITIAL_AGENT_MODE")
 
 # Under nohup or `&`, the processes that the tests signal would inherit "ignore".
 for number in (signal.SIGHUP, signal.SIGINT) if IS_POSIX else ():
@@ -24,9 +25,7 @@ for number in (signal.SIGHUP, signal.SIGINT) if IS_POSIX else ():
 def clean_slate(monkeypatch, tmp_path):
     """No setting leaks into a test, and no thread out of one."""
     for name in list(os.environ):
-        if name.startswith(("BEEOS_", "BRIDGE_", "AGENT_GATEWAY")) or name.lower().endswith(
-            "proxy"
-        ):
+        if name.startswith(SETTINGS) or name.lower().endswith("proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setattr(_settings, "DEFAULT_KEY_FILE", str(tmp_path / "no-key.json"))

@@ -71,7 +71,7 @@ def claude_agent_acp(url, home):
 def codex_acp(url, home):
     (home / ".codex").mkdir()
     (home / ".codex/config.toml").write_text(CODEX.format(url=url))
-    env = {"OPENAI_API_KEY": "x", "NO_BROWSER": "1", "INITIAL_AGENT_MODE": "read-only"}
+    env = {"OPENAI_API_KEY": "x", "NO_BROWSER": "1"}
     return [str(TOOLS / "codex-acp/node_modules/.bin/codex-acp")], env
 
 

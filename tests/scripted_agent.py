@@ -84,9 +84,8 @@ def new(_):
         raise PermissionError("Authentication required")
     session = f"session-{uuid.uuid4().hex}"
     Path(session).touch()
-    modes = (
-        {"modes": {"availableModes": [{"id": "plan"}, {"id": "edit"}]}} if "modes" in traits else {}
-    )
+    listed = [{"id": "plan"}, {"id": "edit"}, *[{"id": "ask"}] * ("ask-mode" in traits)]
+    modes = {"modes": {"availableModes": listed}} if "modes" in traits else {}
     return {"sessionId": session, **options(session), **modes}
 
 

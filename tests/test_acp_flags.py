@@ -1,5 +1,6 @@
 """The operator's flags for `--acp`, and how attachments reach an agent."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -65,3 +66,30 @@ def test_a_restored_session_gets_the_mode_though_it_lists_none(serve, ask):
     (resumed,) = heard("session/resume")
     assert answer.text.endswith(": b")
     assert heard("session/set_mode")[-1] == {"sessionId": resumed["sessionId"], "modeId": "plan"}
+
+
+@pytest.mark.parametrize(("chosen", "mode"), [(None, "ask"), ("edit", "edit")])
+def test_a_mode_that_asks_is_the_default(serve, ask, chosen, mode):
+    serve("modes", "ask-mode", flags={"mode": chosen})
+    ask("a")
+    assert [each["modeId"] for each in heard("session/set_mode")] == [mode] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "tools", "permission", "mode"),
+    [
+        ({}, False, '{"*":"ask"}', "read-only"),
+        ({"OPENCODE_PERMISSION": " ", "INITIAL_AGENT_MODE": "auto"}, False, '{"*":"ask"}', "auto"),
+        ({"OPENCODE_PERMISSION": '{"*":"deny"}'}, False, '{"*":"deny"}', "read-only"),
+        ({"OPENCODE_CONFIG_CONTENT": '{"permission":{"*":"deny"}}'}, False, None, "read-only"),
+        ({"OPENCODE_CONFIG_CONTENT": '{"permission":{}}'}, False, '{"*":"ask"}', "read-only"),
+        ({}, True, None, "read-only"),
+    ],
+)
+def test_the_agent_is_made_to_ask(serve, ask, monkeypatch, given, tools, permission, mode):
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    serve(tools=tools)
+    env = json.loads(ask("!say(json.dumps(dict(os.environ)))").text)
+    assert (env.get("OPENCODE_PERMISSION"), env["INITIAL_AGENT_MODE"]) == (permission, mode)
+    assert len(env["OPENCODE_SERVER_PASSWORD"]) == 32

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import secrets
 import signal
 import subprocess
 import sys
@@ -26,12 +25,11 @@ def opencode_settings(url):
         "options": {"baseURL": url},
         "models": {"one": seeing, "two": {}},
     }
-    config = {"share": "disabled", "permission": {"*": "ask"}, "model": "standin/one"}
+    config = {"share": "disabled", "model": "standin/one"}
     config.update(enabled_providers=["standin"], provider={"standin": provider})
     return {
         **{f"OPENCODE_DISABLE_{name}": "1" for name in OFF},
         "npm_config_offline": "true",
-        "OPENCODE_SERVER_PASSWORD": secrets.token_hex(16),
         "OPENCODE_CONFIG_CONTENT": json.dumps(config),
     }
 

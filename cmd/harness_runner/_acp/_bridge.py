@@ -10,6 +10,7 @@ from typing import Any, Iterator
 from beeos import BeeOSError, Call, Harness, OperationError, Prompt
 
 from .._temporary import temporary_folder
+from . import _asking
 from ._connection import AgentError, log
 from ._content import history_blocks, is_command, prompt_blocks
 from ._pairs import Pairs
@@ -41,10 +42,8 @@ def serve(
     workspaces: str | None = None,
 ) -> Iterator[None]:
     """Start the agent and give the harness its handlers. On leaving, the agent is ended."""
-    pairs, supervisor = (
-        Pairs(harness.state_dir),
-        Supervisor(command, harness.needs("acp_agent"), auth),
-    )
+    pairs, variables = Pairs(harness.state_dir), _asking.variables(allows_all=tools is Tools.ALLOW)
+    supervisor = Supervisor(command, variables, harness.needs("acp_agent"), auth)
     with temporary_folder("--acp") as folder, contextlib.ExitStack() as end:
         sessions = Sessions(pairs, Places(workspaces, Path(folder)), mode)
         end.callback(sessions.join)

@@ -12,7 +12,7 @@ import logging
 import threading
 import time
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from beeos import BeeOSError
 
@@ -73,9 +73,11 @@ class Request:
 class Connection:
     """`on_end` is called once the process and its jobs are gone."""
 
-    def __init__(self, command: list[str], on_end: Callable[[], object]) -> None:
+    def __init__(
+        self, command: list[str], variables: Mapping[str, str], on_end: Callable[[], object]
+    ) -> None:
         try:
-            self._child = Child(command, {}, partial(log.info, "the agent's stderr: %s"))
+            self._child = Child(command, variables, partial(log.info, "the agent's stderr: %s"))
         except OSError as error:
             raise AgentError(f"{command[0]} cannot be run: {error.strerror}") from None
         self._on_end, self._numbers = on_end, itertools.count(1)

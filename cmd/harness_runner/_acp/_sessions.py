@@ -162,7 +162,7 @@ class Sessions:
             log.warning("a new session takes over from the conversation's history: %s", error)
             self._pairs.put(session.conversation_id, None)
             return False
-        self._set_mode(agent, saved.session_id)
+        set_mode(agent, saved.session_id, self._newest, self._mode)
         _opened(session, agent, saved.session_id, result, knows_history=True)
         return True
 
@@ -171,12 +171,8 @@ class Sessions:
         if not text_at(result, "sessionId"):
             raise AgentError("session/new gave no sessionId")
         self._newest = result
-        self._set_mode(agent, result["sessionId"])
+        set_mode(agent, result["sessionId"], result, self._mode)
         _opened(session, agent, result["sessionId"], result, knows_history=False)
-
-    def _set_mode(self, agent: Agent, session_id: str) -> None:
-        if self._mode is not None:
-            set_mode(agent, session_id, self._newest, self._mode)
 
     def _watch(self) -> None:
         while not self._ended.wait(IDLE_TIMEOUT / 100):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 from beeos import backoff
 
@@ -45,7 +45,14 @@ class Supervisor:
     `is_up` is set while there is an agent that takes turns.
     """
 
-    def __init__(self, command: list[str], is_up: threading.Event, auth: str | None) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        variables: Mapping[str, str],
+        is_up: threading.Event,
+        auth: str | None,
+    ) -> None:
+        self._variables = variables
         self._command, self._is_up, self._auth = command, is_up, auth
         self.auth_methods: list[str] = []  # as the agent last listed them
         self._changed = threading.Condition()  # guards all below, and each agent's `users`
@@ -108,7 +115,7 @@ class Supervisor:
         with self._changed:
             if self._closed:
                 raise AgentError("the runner is stopping")
-            agent = Agent(Connection(self._command, self.wake))
+            agent = Agent(Connection(self._command, self._variables, self.wake))
             self._agents = [agent, *(a for a in self._agents if not a.connection.cause_of_end)]
         try:
             hello = agent.connection.ask("initialize", _protocol.HELLO).result(START_TIMEOUT)
