@@ -257,7 +257,7 @@ def test_files_go_to_it_by_its_capabilities(serve, ask, traits):
     serve(*traits)
     ask("look", files={"a.png": b"png", "../b #1.txt": b"text"})
     _, image, link = heard("session/prompt")[0]["prompt"]
-    assert path_of(link["uri"]).read_bytes() == b"text"
+    assert ask(f"!say(Path({str(path_of(link['uri']))!r}).read_text())").text == "text"
     assert image["type"] == ("image" if traits else "resource_link")
     assert not traits or base64.b64decode(image["data"]) == b"png"
 

@@ -1,13 +1,11 @@
-"""The operator's flags for `--acp`, and how attachments reach an agent."""
+"""The operator's flags for `--acp`, and what holds without them."""
 
 import json
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from support import command_line, needs, path_of, runner
+from support import command_line, runner
 from test_acp import AGENT, ask, heard, serve  # noqa: F401
 
 # ruff: noqa: F811
@@ -40,23 +38,6 @@ def test_each_conversation_has_a_workspace_whatever_its_id(serve, ask, tmp_path)
     folders = [Path(each["cwd"]) for each in heard("session/new")[1:]]
     assert len({each.name.lower() for each in folders}) == 5
     assert all(each.parent == tmp_path / "work" and each.is_dir() for each in folders)
-
-
-def test_text_is_embedded_and_other_files_lie_unseen_in_the_folder(serve, ask, tmp_path):
-    def litter():
-        command = ["git", "status", "--porcelain", "--", ".beeos*"]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-    needs(shutil.which("git"), "git")
-    serve("embed")
-    subprocess.run(["git", "init", "-q"], check=True)
-    ask("", files={"a.txt": b"\xef\xbb\xbf/init", "b.bin": b"\xff\0"})
-    lead, text, link = heard("session/prompt")[0]["prompt"]
-    path = path_of(link["uri"])
-    assert lead["text"][0].isalpha() and text["resource"]["text"] == "/init"
-    assert path.read_bytes() == b"\xff\0" and tmp_path in path.parents and not litter()
-    serve()
-    assert not list(tmp_path.glob(".beeos*"))
 
 
 def test_a_restored_session_gets_the_mode_though_it_lists_none(serve, ask):

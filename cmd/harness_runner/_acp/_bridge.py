@@ -11,6 +11,7 @@ from beeos import BeeOSError, Call, Harness, OperationError, Prompt
 
 from .._temporary import temporary_folder
 from . import _asking
+from ._attachments import FOLDER_NAME, Attachments, Loan
 from ._connection import AgentError, log
 from ._content import history_blocks, is_command, prompt_blocks
 from ._pairs import Pairs
@@ -45,7 +46,9 @@ def serve(
     pairs, variables = Pairs(harness.state_dir), _asking.variables(allows_all=tools is Tools.ALLOW)
     supervisor = Supervisor(command, variables, harness.needs("acp_agent"), auth)
     with temporary_folder("--acp") as folder, contextlib.ExitStack() as end:
-        sessions = Sessions(pairs, Places(workspaces, Path(folder)), mode)
+        places, kept = Places(workspaces), (harness.state_dir or Path(folder)) / FOLDER_NAME
+        attachments = Attachments(kept, Path(folder), places)
+        sessions = Sessions(pairs, places, mode)
         end.callback(sessions.join)
         end.callback(supervisor.close)
         end.callback(sessions.end_talks)
@@ -56,7 +59,7 @@ def serve(
             if error.code == "login" and supervisor.auth_methods:
                 advice = f". Or give --acp-auth one of: {', '.join(supervisor.auth_methods)}"
             raise AgentError(f"the agent does not start: {error}{advice}") from None
-        bridge = _Bridge(harness, supervisor, sessions, models, tools, allow_commands)
+        bridge = _Bridge(harness, supervisor, sessions, attachments, models, tools, allow_commands)
         harness.on_prompt(bridge.answer)
         harness.on("session/clear", idempotent=True)(bridge.clear)
         offer = models.names.items() if models else ()
@@ -71,25 +74,32 @@ class _Bridge:
         harness: Harness,
         supervisor: Supervisor,
         sessions: Sessions,
+        attachments: Attachments,
         models: Models | None,
         tools: Tools,
         allow_commands: bool,
     ) -> None:
         self._harness, self._supervisor, self._sessions = harness, supervisor, sessions
+        self._attachments = attachments
         self._offer = models  # as a new session has them
         self._tools, self._allow_commands = tools, allow_commands
 
     def clear(self, call: Call) -> None:
         with self._sessions.holding(str(call.conversation_id)) as session:
             self._sessions.forget(session)
+            self._attachments.forget(session.place)
 
     def answer(self, prompt: Prompt) -> None:
         prompt.on_cancel(self._supervisor.wake)
         try:
             with self._sessions.holding(prompt.conversation_id) as session:
-                self._sessions.notice_clear(session, prompt)
+                if self._sessions.notice_clear(session, prompt):
+                    self._attachments.forget(session.place)
                 try:
-                    reason = self._converse(prompt, session)
+                    with self._attachments.lending(
+                        session.place, session.generation, prompt.attachments
+                    ) as files:
+                        reason = self._converse(prompt, session, files)
                 except AgentError as error:
                     self._recover(session, error)
                     raise
@@ -113,7 +123,7 @@ class _Bridge:
         elif error.code is None and session.agent:
             self._sessions.recover(session)
 
-    def _converse(self, prompt: Prompt, session: Session) -> Any:
+    def _converse(self, prompt: Prompt, session: Session, files: Loan) -> Any:
         with self._supervisor.using(prompt.cancelled) as agent:
             self._sessions.open(session, agent)
             if agent.unclosed > MAX_OPEN:
@@ -122,7 +132,10 @@ class _Bridge:
             try:
                 with talk.attended():
                     go_on = talk.take_answer(prompt, may_be_cleared=session.may_be_cleared)
-                    result = go_on() if go_on else self._take_turn(agent, session, talk, prompt)
+                    if go_on:
+                        result = go_on()
+                    else:
+                        result = self._take_turn(agent, session, talk, prompt, files)
             except BeeOSError as error:
                 if not isinstance(error, AgentError):  # the reply ended, and the session is sound
                     self._remember(session)
@@ -135,14 +148,16 @@ class _Bridge:
         if session.agent and session.knows_history:
             self._sessions.remember(session)
 
-    def _take_turn(self, agent: Agent, session: Session, talk: Talk, prompt: Prompt) -> Any:
+    def _take_turn(
+        self, agent: Agent, session: Session, talk: Talk, prompt: Prompt, files: Loan
+    ) -> Any:
         if session.talk is not talk:  # its last turn would not end
             raise AgentError("the agent went on after a cancel", code="silent")
         self._choose_model(agent, session, prompt.model)
         as_command = self._allow_commands and is_command(prompt.text)
         # A command must come first, so the history waits for the next turn.
-        blocks = [] if session.knows_history or as_command else history_blocks(prompt)
-        blocks += prompt_blocks(prompt, agent, session.place, as_typed=self._allow_commands)
+        blocks = [] if session.knows_history or as_command else history_blocks(prompt, files)
+        blocks += prompt_blocks(prompt, agent, files, as_typed=self._allow_commands)
         if prompt.cancelled.is_set():
             return None
         # Even a turn that is stopped has told it. One that fails may not have, but its session is

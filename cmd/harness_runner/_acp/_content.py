@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import base64
 import re
-import shutil
-from pathlib import Path
 
 from beeos import Prompt
-from beeos.chat import Attachment, Turn
+from beeos.chat import Turn
 from beeos.errors import ApiError
 
+from .._escapes import clipped
+from ._attachments import File, Loan
 from ._connection import log
-from ._places import Place
 from ._protocol import Json
 from ._supervisor import Agent
 
@@ -31,40 +30,45 @@ def _as_plain_text(text: str) -> str:
     return text if text.lstrip()[:1].isalnum() or not text.strip() else f"User: {text}"
 
 
-def history_blocks(prompt: Prompt) -> list[Json]:
+def history_blocks(prompt: Prompt, files: Loan) -> list[Json]:
     try:
-        turns = prompt.history(_TURNS)
+        turns = prompt.history(_TURNS + 1)
     except ApiError as error:
         log.warning("a new session starts without the conversation's history: %s", error)
         return []
-    told, room = [], _MAX_HISTORY
-    for text in map(_retold, reversed(turns)):
+    told: list[str] = []
+    room = _MAX_HISTORY
+    for text in map(_retold, reversed(turns[-_TURNS:])):
         room -= len(text)
         if room >= 0:
-            told.append(text)
-    past = "\n\n".join(reversed(told))
+            told.insert(0, text)
+    if len(told) < len(turns):
+        told.insert(0, "[Its earlier turns are left out.]")
+    if files.earlier:
+        told.append(f"[Files that were attached are in {files.earlier[0].parent}.]")
+    past = "\n\n".join(told)
     lead = f"This conversation began earlier:\n\n{past}\n\nThe user's new message follows.\n\n"
     return [{"type": "text", "text": lead}] if told else []
 
 
-def prompt_blocks(prompt: Prompt, agent: Agent, place: Place, *, as_typed: bool) -> list[Json]:
+def prompt_blocks(prompt: Prompt, agent: Agent, files: Loan, *, as_typed: bool) -> list[Json]:
     text = prompt.text if as_typed else _as_plain_text(prompt.text)
-    if prompt.attachments and not text.strip():
+    if files.new and not text.strip():
         text = "The user sent these files."  # or a file's own first line could be a command
     blocks: list[Json] = [{"type": "text", "text": text}]
     room = _MAX_INLINE
-    for attachment in prompt.attachments:
-        path = attachment.save(place.spare)
-        size = path.stat().st_size
-        block = _inline(attachment, path, agent) if size <= room else None
+    for file in files.new:
+        size = file.kept.stat().st_size
+        block = _inline(file, agent) if size <= room else None
         if block:
             room -= size
-        blocks.append(block or _link(attachment, _copied(path, place.folder_for_files())))
+        blocks.append(block or _link(file))
     return blocks
 
 
-def _inline(attachment: Attachment, path: Path, agent: Agent) -> Json | None:
-    kind, data = attachment.mime_type.partition("/")[0].lower(), path.read_bytes()
+def _inline(file: File, agent: Agent) -> Json | None:
+    attachment = file.attachment
+    kind, data = attachment.mime_type.partition("/")[0].lower(), file.kept.read_bytes()
     if kind in ("image", "audio"):
         media = {"mimeType": attachment.mime_type, "data": base64.b64encode(data).decode()}
         return {"type": kind, **media} if agent.can("promptCapabilities", kind) else None
@@ -74,20 +78,15 @@ def _inline(attachment: Attachment, path: Path, agent: Agent) -> Json | None:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return None
-    resource = {"uri": path.as_uri(), "mimeType": attachment.mime_type, "text": text}
+    resource = {"uri": file.lent.as_uri(), "mimeType": attachment.mime_type, "text": text}
     return None if "\0" in text else {"type": "resource", "resource": resource}
-
-
-def _copied(path: Path, folder: Path) -> Path:
-    """Its name is free there, since all files get theirs in the spare folder."""
-    return path if path.parent == folder else Path(shutil.copyfile(path, folder / path.name))
 
 
 def _retold(turn: Turn) -> str:
     files = " [with files]" * bool(turn.attachments)
-    return f"{turn.role.capitalize()}: {turn.text[:_MAX_TURN]}{files}"
+    return f"{turn.role.capitalize()}: {clipped(turn.text, _MAX_TURN)}{files}"
 
 
-def _link(attachment: Attachment, path: Path) -> Json:
-    place = {"uri": path.as_uri(), "name": path.name}
-    return {"type": "resource_link", **place, "mimeType": attachment.mime_type}
+def _link(file: File) -> Json:
+    place = {"uri": file.lent.as_uri(), "name": file.lent.name}
+    return {"type": "resource_link", **place, "mimeType": file.attachment.mime_type}

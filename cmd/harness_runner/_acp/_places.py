@@ -5,39 +5,28 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 from beeos.errors import ConfigError
 
+FILES_PREFIX = ".beeos-attachments-"
+
 
 class Place(NamedTuple):
     cwd: Path
-    files: Path  # inside `cwd`, because agents ask before they read anything outside it
-    spare: Path  # outside it, for files that the agent need not or cannot find there
+    name: str  # stands for the conversation in a path
 
-    def folder_for_files(self) -> Path:
-        """It hides itself from git, and is removed with the session."""
-        try:
-            self.files.mkdir(exist_ok=True)
-            if not self.files.is_symlink():
-                (self.files / ".gitignore").write_text("*\n")
-                return self.files
-        except OSError:
-            pass  # `cwd` is read-only
-        return self.spare
-
-    def remove_files(self) -> None:
-        for folder in (self.files, self.spare):
-            shutil.rmtree(folder, ignore_errors=True)
+    @property
+    def files(self) -> Path:
+        return self.cwd / f"{FILES_PREFIX}{self.name}"
 
 
 class Places:
     """With `workspaces`, each conversation works in a folder of its own there."""
 
-    def __init__(self, workspaces: str | None, temporary: Path) -> None:
-        self._temporary, self._is_shared = temporary, workspaces is None
+    def __init__(self, workspaces: str | None) -> None:
+        self._is_shared = workspaces is None
         self._root = Path(os.path.expanduser(workspaces or "")).resolve()
         if workspaces is not None and not workspaces.strip():
             raise ConfigError("--workspaces needs a folder")
@@ -55,4 +44,8 @@ class Places:
         cwd = self._root
         if conversation_id and not self._is_shared:
             cwd /= f"{start}-{digest}" if start else digest
-        return Place(cwd, cwd / f".beeos-attachments-{digest[:12]}", self._temporary / digest)
+        return Place(cwd, digest[:12])
+
+    def folders_for_files(self) -> list[Path]:
+        """The `files` of all places, as far as they exist."""
+        return list(self._root.glob(f"{'' if self._is_shared else '*/'}{FILES_PREFIX}*"))

@@ -31,7 +31,7 @@ IDLE_TIMEOUT = 900.0
 @dataclass
 class Session:
     conversation_id: str
-    place: Place  # its attachments stay there, since the agent may read them in a later turn
+    place: Place
     is_held: bool = False
     agent: Agent | None = None  # the process in which it is open
     id: str = ""
@@ -94,8 +94,8 @@ class Sessions:
             if not self._restore(session, agent):
                 self._create(session, agent)
 
-    def notice_clear(self, session: Session, prompt: Prompt) -> None:
-        """Forget the session if its conversation was cleared, which Cloud need not deliver."""
+    def notice_clear(self, session: Session, prompt: Prompt) -> bool:
+        """Forget the session and say so, if there was a clear, which Cloud need not deliver."""
         session.may_be_cleared = True
         saved = self._pairs.get(session.conversation_id)
         known = saved.generation if saved else session.generation
@@ -109,10 +109,11 @@ class Sessions:
                 is_cleared = current not in (None, known)
         except ApiError as error:
             log.warning("Cloud does not tell whether the conversation was cleared: %s", error)
-            return
+            return False
         if is_cleared:
             self.forget(session)
         session.generation, session.may_be_cleared = current or known, False
+        return is_cleared
 
     def remember(self, session: Session, *, has_failed: bool = False) -> None:
         """From now on the session holds the conversation, and is worth restoring."""
@@ -141,7 +142,6 @@ class Sessions:
             sessions = list(self._sessions.values())
         for session in sessions:
             session.end_talk()
-            session.place.remove_files()
 
     def join(self) -> None:
         """Call this once the agent has ended, which ends every wait for it."""
@@ -227,7 +227,6 @@ class Sessions:
 
     def _finish_closing(self, session: Session, request: Request | None) -> None:
         agent, session.agent = session.agent, None
-        session.place.remove_files()
         if agent and request:
             try:
                 request.result(CALL_TIMEOUT)

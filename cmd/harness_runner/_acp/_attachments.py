@@ -1,0 +1,167 @@
+"""The files that users have attached: kept for their conversation, and lent to its turns.
+
+They are kept where the agent cannot look. For a turn they are copied into the session's folder,
+because agents ask before they read anything outside it, and afterwards the copies are removed.
+Nothing is ever read back from there, since the agent could have put a link to the key in its place.
+
+A conversation's files are used only by the worker that holds its session. `_lock` guards `_lent`,
+and is held while the files of other conversations are removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import os
+import secrets
+import shutil
+import threading
+from pathlib import Path
+from typing import Iterator, NamedTuple, Sequence
+
+from beeos.chat import Attachment
+
+from ._connection import log
+from ._places import FILES_PREFIX, Place, Places
+
+FOLDER_NAME = "acp-attachments.v1"
+MAX_EACH, MAX_ALL = 256 << 20, 1 << 30  # bytes, for one conversation and for all
+_LEAST_SIZE = 256 << 10  # counted for each file, so that tiny ones are bounded too
+# An attachment's name never starts with a dot.
+_GENERATION, _IGNORE, _DRAFT = ".generation", ".gitignore", ".draft"
+
+
+class File(NamedTuple):
+    attachment: Attachment
+    kept: Path
+    lent: Path
+
+
+class Loan(NamedTuple):
+    new: list[File]
+    earlier: list[Path]
+
+
+class Attachments:
+    """Copies go to `spare` if a session's folder cannot be written."""
+
+    def __init__(self, root: Path, spare: Path, places: Places) -> None:
+        self._root, self._spare, self._places = root, spare, places
+        self._lock = threading.Lock()
+        self._lent: set[Path] = set()  # the kept folders of the turns that are under way
+        self._has_swept = False
+
+    def forget(self, place: Place) -> None:
+        for folder in (self._root / place.name, place.files, self._spare / place.name):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def lending(
+        self, place: Place, generation: str | None, attachments: Sequence[Attachment]
+    ) -> Iterator[Loan]:
+        """Keep a prompt's attachments, and lend them together with the earlier ones.
+
+        Each clear begins a new `generation`, which ends the files of the last.
+        """
+        kept = self._root / place.name
+        with contextlib.ExitStack() as ending:
+            with self._lock:
+                self._sweep_once()
+                self._lent.add(kept)
+            ending.callback(self._finish, kept, has_grown=bool(attachments))
+            with contextlib.suppress(OSError):
+                if generation and (kept / _GENERATION).read_text("utf-8") != generation:
+                    self.forget(place)
+            earlier, loan = _files_in(kept), Loan([], [])
+            if earlier or attachments:
+                self._open(kept, generation)
+                lent = self._folder_to_lend_to(place)
+                ending.callback(_take_back, kept, lent)
+                loan.earlier.extend(_lend(path, lent) for path in earlier)
+                for attachment in attachments:
+                    path = _keep(attachment, kept, lent)
+                    loan.new.append(File(attachment, path, _lend(path, lent)))
+            yield loan
+
+    def _open(self, kept: Path, generation: str | None) -> None:
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        kept.mkdir(mode=0o700, exist_ok=True)
+        if generation and not (kept / _GENERATION).exists():
+            (kept / _GENERATION).touch(mode=0o600)
+            (kept / _GENERATION).write_text(generation, "utf-8")
+
+    def _folder_to_lend_to(self, place: Place) -> Path:
+        with contextlib.suppress(OSError):
+            place.files.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not place.files.is_symlink():
+                place.files.chmod(0o700)
+                with contextlib.suppress(FileExistsError), open(place.files / _IGNORE, "x") as file:
+                    file.write("*\n")
+                return place.files
+        (self._spare / place.name).mkdir(mode=0o700, exist_ok=True)
+        return self._spare / place.name
+
+    def _sweep_once(self) -> None:
+        """Take back what a crash left. Not at the start, when a standby's peer may be using it."""
+        if not self._has_swept:
+            self._has_swept = True
+            for lent in self._places.folders_for_files():
+                if (kept := self._root / lent.name[len(FILES_PREFIX) :]).is_dir():
+                    _take_back(kept, lent)
+
+    def _finish(self, kept: Path, *, has_grown: bool) -> None:
+        with self._lock:
+            self._lent.remove(kept)
+            if has_grown:
+                _trim(_files_in(kept), MAX_EACH)
+                idle = [each for each in self._root.glob("*") if each not in self._lent]
+                _trim([path for each in idle for path in _files_in(each)], MAX_ALL)
+
+
+def _files_in(kept: Path) -> list[Path]:
+    return sorted(kept.glob("[!.]*"))
+
+
+def _keep(attachment: Attachment, kept: Path, lent: Path) -> Path:
+    path = attachment.save(kept)
+    path.chmod(0o600)
+    if os.path.lexists(lent / path.name):  # the agent's own file has that name
+        return path.rename(kept / f"{path.stem}-{secrets.token_hex(4)}{path.suffix}")
+    return path
+
+
+def _lend(path: Path, lent: Path) -> Path:
+    """A copy that the agent has changed is still there, and stays as it is."""
+    copy, draft = lent / path.name, lent / _DRAFT
+    if not os.path.lexists(copy):
+        draft.unlink(missing_ok=True)
+        with open(path, "rb") as source, open(draft, "xb") as target:  # "x" follows no link
+            shutil.copyfileobj(source, target)
+        os.replace(draft, copy)
+    return copy
+
+
+def _take_back(kept: Path, lent: Path) -> None:
+    """What the agent has changed or added there is its work, and is left."""
+    if lent.is_symlink():
+        return
+    for path in _files_in(kept):
+        with contextlib.suppress(OSError):
+            if filecmp.cmp(path, lent / path.name, shallow=False):
+                (lent / path.name).unlink()
+    with contextlib.suppress(OSError):
+        (lent / _DRAFT).unlink(missing_ok=True)
+        if set(os.listdir(lent)) <= {_IGNORE}:
+            shutil.rmtree(lent)
+
+
+def _trim(paths: list[Path], limit: int) -> None:
+    """Remove the oldest of these files, until the rest are within the limit."""
+    with contextlib.suppress(FileNotFoundError):  # a clear has made room meanwhile
+        for path in sorted(paths, key=os.path.getmtime, reverse=True):
+            limit -= max(path.stat().st_size, _LEAST_SIZE)
+            if limit < 0:
+                log.warning("the attachment %s is removed to make room", path)
+                path.unlink()
+                if not _files_in(path.parent):
+                    shutil.rmtree(path.parent)
