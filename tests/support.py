@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shlex
+import shutil
 import struct
 import subprocess
 import sys
@@ -146,6 +147,15 @@ def with_library(name):
 
 def session(harness):
     return harness._core.latest
+
+
+def _has_sandbox():
+    trial = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "true"]
+    return shutil.which("bwrap") and not subprocess.run(trial, capture_output=True).returncode
+
+
+HAS_SANDBOX = bool(_has_sandbox())
+SANDBOX_IF_ANY = [] if HAS_SANDBOX else ["--no-sandbox"]
 
 
 def needs(present, what):

@@ -23,6 +23,7 @@ from support import (
     PATIENCE,
     QUICK,
     ROOT,
+    SANDBOX_IF_ANY,
     TESTDATA,
     TEXT,
     command_line,
@@ -428,7 +429,7 @@ say("y" * 5_000_000)
 @posix_only("ps")
 def test_noise_neither_hangs_nor_grows_the_runner(cloud, spawn, tmp_path):
     with open(tmp_path / "log", "wb") as log:
-        process = spawn("run", "--acp", command_line(*AGENT), stderr=log)
+        process = spawn("run", *SANDBOX_IF_ANY, "--acp", command_line(*AGENT), stderr=log)
     assert cloud.prompt(NOISE).wait(120).text == "-32601-32601" + "y" * 5_000_000
     kilobytes = subprocess.check_output(["ps", "-o", "rss=", "-p", str(process.pid)])
     assert int(kilobytes) < 180_000 and (tmp_path / "log").stat().st_size < 2_000_000
@@ -439,7 +440,7 @@ def test_noise_neither_hangs_nor_grows_the_runner(cloud, spawn, tmp_path):
 def test_a_stop_leaves_none_of_its_group_behind(cloud, spawn, tmp_path, monkeypatch, trait):
     monkeypatch.chdir(tmp_path)
     command = command_line("sh", "-c", 'sleep 60 & echo $! > job; exec "$@"', "-", *AGENT, trait)
-    process = spawn("run", "--acp", command)
+    process = spawn("run", *SANDBOX_IF_ANY, "--acp", command)
     until(heard) if trait == "silent" else cloud.prompt("hi").wait()
     process.terminate()
     assert (

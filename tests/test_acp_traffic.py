@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from standin_apis import THOUGHT
-from support import ROOT, TESTDATA, command_line
+from support import ROOT, SANDBOX_IF_ANY, TESTDATA, command_line
 
 AGENTS = ("opencode", "gemini-cli", "claude-agent-acp", "codex-acp")
 TAPE = [sys.executable, str(ROOT / "tests" / "acp_tape.py")]
@@ -48,5 +48,5 @@ def check_a_short_talk(ask, folder):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_recording_gives_the_right_parts(cloud, spawn, agent):
     command = command_line(*TAPE, "replay", str(TRAFFIC / f"{agent}.jsonl"))
-    spawn("run", "--acp", command, "--ask-tools")
+    spawn("run", "--acp", command, "--ask-tools", *SANDBOX_IF_ANY)
     check_a_short_talk(lambda text: cloud.prompt(text).wait(), "/example/work")

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import standin
-from support import ROOT, RUNNER, is_gone, needs, until
+from support import HAS_SANDBOX, ROOT, RUNNER, SANDBOX_IF_ANY, is_gone, needs, until
 
 CPU = "x64" if platform.machine() == "x86_64" else "arm64"
 OPENCODE = ROOT / f".tools/node_modules/opencode-{sys.platform}-{CPU}/bin/opencode"
@@ -47,7 +47,7 @@ def serve(cloud, stack, tmp_path):
         (tmp_path / name).mkdir()
 
     def start(*flags):
-        command = [*RUNNER, "run", "--acp", f"'{OPENCODE}' acp", *flags]
+        command = [*RUNNER, "run", "--acp", f"'{OPENCODE}' acp", *SANDBOX_IF_ANY, *flags]
         process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path / "work", env=env))
         stack.callback(process.terminate)
         return process
@@ -105,3 +105,14 @@ def test_a_whole_life(cloud, serve, tmp_path):
     allowed = ask("RUN touch allowed; echo ran", conversation_id="tools")
     assert "tool said: ran" in allowed.text and made() == ["allowed"]
     assert [p["content"] for p in allowed.reply["parts"] if p["type"] == "tool_result"] == ["ran\n"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--allow-tools"]])
+def test_a_chat_gets_neither_the_key_nor_the_journal(cloud, serve, tmp_path, flags):
+    needs(HAS_SANDBOX, "bubblewrap")
+    serve(*flags)
+    commands = [f"cat {cloud.key_file}", f"head -c 15 {cloud.state_dir}/journal.sqlite3", "touch x"]
+    replies = [cloud.prompt(f"RUN {command}").wait(SLOW).reply for command in commands]
+    assert all("tool_result" in [part["type"] for part in reply["parts"]] for reply in replies)
+    assert "privateKey" not in str(replies) and "SQLite format" not in str(replies)
+    assert (tmp_path / "work" / "x").exists() == bool(flags)

@@ -15,7 +15,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from beeos import Harness, keygen
 from beeos._net.server import Server
 from beeos.errors import ConfigError
-from support import APPEND, IS_POSIX, PATIENCE, RUN_START, posix_only, runner, session, until
+from support import (
+    APPEND,
+    IS_POSIX,
+    PATIENCE,
+    RUN_START,
+    SANDBOX_IF_ANY,
+    posix_only,
+    runner,
+    session,
+    until,
+)
 
 
 @pytest.fixture
@@ -25,7 +35,7 @@ def doctor(cloud):
 
 def test_the_doctor_leaves_a_live_harness_alone(cloud, doctor):
     cloud.serve(lambda prompt: "alive")
-    done = doctor()
+    done = doctor(*SANDBOX_IF_ANY)
     assert done.returncode == 0 and "a harness is running" in done.stdout
     assert {line.split()[0] for line in done.stdout.splitlines()} == {"ok"}
     assert len(cloud.requests("runtimeRegister")) == 1

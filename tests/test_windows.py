@@ -76,7 +76,7 @@ def test_a_key_ends_a_command_that_waits(start, tmp_path, key, command):
 @both_keys
 def test_a_key_ends_the_start_of_a_silent_acp_agent(start, tmp_path, key):
     silent = python("import time; open('press', 'w').close(); time.sleep(600)")
-    assert start(key, "run", "--acp", silent).wait(PATIENCE) == 0
+    assert start(key, "run", "--no-sandbox", "--acp", silent).wait(PATIENCE) == 0
 
 
 def test_ctrl_c_ends_the_doctor_in_the_middle_of_a_check(start, stack, tmp_path):

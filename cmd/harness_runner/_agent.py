@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any, Callable, Mapping
 
 from beeos import Harness, Prompt, _command, process
@@ -16,7 +18,8 @@ from ._target import load_target
 
 OPTIONS = {
     "--exec-files": ("exec", "give it the history, and attach the files it writes"),
-    "--allow-tools": ("acp", "grant each permission that it asks for; there is no sandbox"),
+    "--allow-tools": ("acp", "grant each permission that it asks for"),
+    "--no-sandbox": ("acp", "run it without bubblewrap, so that it can read the key and the state"),
     "--ask-tools": ("acp", "ask in the chat for each permission that it wants"),
     "--allow-slash-commands": ("acp", "let chat users give it commands, such as /review"),
 }
@@ -70,6 +73,7 @@ def _acp_agent(
         raise ConfigError("give --ask-tools or --allow-tools, not both")
     tools = Tools.ASK if args.ask_tools else Tools.ALLOW if args.allow_tools else Tools.REFUSE
     command, harness = _split("--acp", args.acp), Harness.from_env(**settings)
+    is_confined = args.command == "run" and not args.no_sandbox  # a chat's key is a throwaway
     leaving = set(_command.stop_signals()) - {signal.SIGINT}
     with _command.handling_signals(lambda *_: sys.exit(0), *leaving):  # a start can be slow
         stack.enter_context(
@@ -81,9 +85,15 @@ def _acp_agent(
                 mode=args.acp_mode and args.acp_mode.strip(),
                 auth=args.acp_auth and args.acp_auth.strip(),
                 workspaces=args.workspaces,
+                hidden=secret_paths(_command.settings_of(harness)) if is_confined else None,
             )
         )
     return harness
+
+
+def secret_paths(settings: _command.settings.Settings) -> list[Path]:
+    usual_key = Path(os.path.expanduser(_command.settings.DEFAULT_KEY_FILE))
+    return [settings.key_file, usual_key, settings.state_dir]
 
 
 def _split(flag: str, command: str) -> list[str]:

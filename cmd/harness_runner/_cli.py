@@ -193,6 +193,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="take the lease, serve your test messages, and write which assumed shapes Cloud took",
     )
+    doctor.add_argument("--acp", metavar="CMD", help="fail if this agent could get no sandbox")
+    doctor.add_argument("--no-sandbox", action="store_true", help="do not check the sandbox")
     _add_settings(doctor)
     return parser
 

@@ -16,6 +16,8 @@ from beeos import BeeOSError, Transport, _command, gateway, grants, journal, loa
 from beeos._command import settings as _settings
 from beeos.errors import ApiError, ConfigError, GrantError
 
+from ._acp import confined
+from ._agent import secret_paths
 from ._lifetime import interruptibly
 from ._logs import SETTINGS
 
@@ -48,6 +50,8 @@ def _check_all(args: argparse.Namespace) -> int:
         settings = _settings.resolve(_settings.from_environment(args.flags))
         has_key = check("key", lambda: _check_key(settings.key_file))
         check("state", lambda: _check_state(settings))
+        if not args.no_sandbox:
+            check("sandbox", lambda: _check_sandbox(settings, is_needed=args.acp is not None))
         if has_key:
             urls = {"gateway": settings.gateway_url, "message": settings.message_url}
             with Transport(
@@ -114,6 +118,16 @@ def _check_state(settings: _settings.Settings) -> _Findings:
     if states["refused"] or states["abandoned"]:
         counts = f"{states['refused']} refused and {states['abandoned']} abandoned operations"
         yield "warn", f"the journal keeps {counts}; beeos.journal.unsettled() lists them"
+
+
+def _check_sandbox(settings: _settings.Settings, *, is_needed: bool) -> _Findings:
+    try:
+        confined([], secret_paths(settings), Path.cwd())
+        yield "ok", "the key and the state folder can be hidden from an --acp agent"
+    except ConfigError as error:
+        if is_needed:
+            raise
+        yield "warn", f"only for `run --acp`, which would refuse: {error}"
 
 
 def _reach(transport: Transport, service: str, url: str) -> _Findings:

@@ -35,7 +35,7 @@ def use_features(prompt: Prompt) -> Iterator[str]:
 
 if sys.argv[1] == "acp":
     command = [sys.executable, "-m", "harness_runner", "run", "--log-level", "warning"]
-    os.execv(sys.executable, [*command, "--acp", os.environ["BENCH_AGENT"]])
+    os.execv(sys.executable, [*command, "--no-sandbox", "--acp", os.environ["BENCH_AGENT"]])
 harness = Harness.from_env()
 if sys.argv[1] == "consumer":
     with harness.lease, delivery.Consumer(core_of(harness).setup.transport, harness.lease, respond):

@@ -84,7 +84,7 @@ class Attachments:
             yield loan
 
     def _open(self, kept: Path, generation: str | None) -> None:
-        self._root.mkdir(mode=0o700, exist_ok=True)
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         kept.mkdir(mode=0o700, exist_ok=True)
         if generation and not (kept / _GENERATION).exists():
             (kept / _GENERATION).touch(mode=0o600)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from beeos import BeeOSError, Call, Harness, OperationError, Prompt
+from beeos.errors import StateError
 
 from .._temporary import temporary_folder
 from . import _asking
@@ -17,6 +18,7 @@ from ._content import history_blocks, is_command, prompt_blocks
 from ._pairs import Pairs
 from ._places import Places
 from ._protocol import Models, at
+from ._sandbox import confined
 from ._sessions import MAX_OPEN, Session, Sessions
 from ._supervisor import Agent, Supervisor
 from ._talk import Hooks, Talk, Tools
@@ -41,13 +43,20 @@ def serve(
     mode: str | None = None,
     auth: str | None = None,
     workspaces: str | None = None,
+    hidden: Sequence[Path] | None = None,
 ) -> Iterator[None]:
-    """Start the agent and give the harness its handlers. On leaving, the agent is ended."""
+    """Start the agent and give the harness its handlers. On leaving, the agent is ended.
+
+    With `hidden`, it runs in a sandbox where it cannot read those paths or the kept attachments.
+    """
     pairs, variables = Pairs(harness.state_dir), _asking.variables(allows_all=tools is Tools.ALLOW)
-    supervisor = Supervisor(command, variables, harness.needs("acp_agent"), auth)
     with temporary_folder("--acp") as folder, contextlib.ExitStack() as end:
-        places, kept = Places(workspaces), (harness.state_dir or Path(folder)) / FOLDER_NAME
-        attachments = Attachments(kept, Path(folder), places)
+        places, private = Places(workspaces), harness.state_dir or Path(folder, "kept")
+        if hidden is not None:
+            _make(private)  # only what exists can be hidden
+            command = confined(command, [*hidden, private], places.root)
+        supervisor = Supervisor(command, variables, harness.needs("acp_agent"), auth)
+        attachments = Attachments(private / FOLDER_NAME, Path(folder), places)
         sessions = Sessions(pairs, places, mode)
         end.callback(sessions.join)
         end.callback(supervisor.close)
@@ -66,6 +75,13 @@ def serve(
         if offer:
             harness.offer_models({"id": model, "name": name} for model, name in offer)
         yield
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StateError(f"the state folder {folder} cannot be written: {error}") from None
 
 
 class _Bridge:

@@ -27,25 +27,25 @@ class Places:
 
     def __init__(self, workspaces: str | None) -> None:
         self._is_shared = workspaces is None
-        self._root = Path(os.path.expanduser(workspaces or "")).resolve()
+        self.root = Path(os.path.expanduser(workspaces or "")).resolve()
         if workspaces is not None and not workspaces.strip():
             raise ConfigError("--workspaces needs a folder")
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            self.root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(
-                f"--workspaces {self._root} cannot be made: {error.strerror}"
+                f"--workspaces {self.root} cannot be made: {error.strerror}"
             ) from None
 
     def of(self, conversation_id: str) -> Place:
         """The id may hold anything, so only a harmless start of it and its hash are used."""
         digest = hashlib.sha256(conversation_id.encode(errors="replace")).hexdigest()[:24]
         start = re.sub("[^A-Za-z0-9]+", "-", conversation_id)[:36].strip("-")
-        cwd = self._root
+        cwd = self.root
         if conversation_id and not self._is_shared:
             cwd /= f"{start}-{digest}" if start else digest
         return Place(cwd, digest[:12])
 
     def folders_for_files(self) -> list[Path]:
         """The `files` of all places, as far as they exist."""
-        return list(self._root.glob(f"{'' if self._is_shared else '*/'}{FILES_PREFIX}*"))
+        return list(self.root.glob(f"{'' if self._is_shared else '*/'}{FILES_PREFIX}*"))

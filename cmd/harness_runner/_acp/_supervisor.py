@@ -59,6 +59,7 @@ class Supervisor:
         self._agents: list[Agent] = []  # all that may be alive
         self._current: Agent | None = None
         self._closed = False
+        self._have_left = threading.Event()
         self._thread = threading.Thread(target=self._run, name="beeos-acp", daemon=True)
 
     def start(self) -> Agent:
@@ -70,8 +71,11 @@ class Supervisor:
         with self._changed:
             self._closed, agents = True, self._agents
             self._changed.notify_all()
-        for agent in agents:
-            agent.connection.close()
+        try:
+            for agent in agents:
+                agent.connection.close()
+        finally:
+            self._have_left.set()
         if self._thread.is_alive():
             self._thread.join(5)
 
@@ -158,9 +162,10 @@ class Supervisor:
                     log.error("starting it again, since %s", ended.connection.cause_of_end)
                 delay = 0 if ended and ended.is_retired else next(delays)
                 if self._changed.wait_for(lambda: self._closed, delay):
-                    return
+                    break
             try:
                 self._launch()
             except Exception as error:  # such as a thread that the system refuses
                 trace = not isinstance(error, AgentError)
                 log.error("the agent does not start: %s", error, exc_info=trace)
+        self._have_left.wait()  # a sandbox is killed when the thread that started it ends
