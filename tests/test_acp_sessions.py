@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness_runner._acp import Tools, _pairs, _sessions
+from harness_runner._acp import Tools, _mirror, _pairs, _sessions
 from support import until
 from test_acp import ask, heard, serve  # noqa: F401
 
@@ -102,3 +102,20 @@ def test_room_is_made_with_no_thread_to_spare(serve, ask, monkeypatch):
     monkeypatch.setattr(_sessions, "MAX_OPEN", 1)
     serve("resume")
     assert [ask("x", conversation_id=name).text for name in "aba"] == ["1: x", "1: x", "2: x"]
+
+
+def test_each_cut_in_the_retold_history_is_marked(cloud, serve, ask):
+    for _ in range(6):
+        cloud.add_turn("user", "x" * 13_000)
+    serve()
+    ask("go on")
+    told = heard("session/prompt")[0]["prompt"][0]["text"]
+    assert told.count("x… (clipped)") == 4 and "earlier turns are left out" in told
+
+
+def test_updates_that_are_left_out_leave_a_mark(serve, ask, monkeypatch):
+    monkeypatch.setattr(_mirror, "_MAX_TOOLS", 1)
+    serve()
+    assert ask("!say('a'); say('x' * (17 << 20)); say('b')").text == "a\n… (clipped)\nb"
+    tools = ask("!for n in 'abc': turn.update('tool_call', toolCallId=n, title=n)").reply["parts"]
+    assert [each["name"] for each in tools if "name" in each] == ["a", "… (clipped)"]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 from .._runtime.face import Face
 from ..errors import ApiError, BeeOSError, LimitError, NetworkError
 from ..wire._answers import error_fields
+from ..wire._clip import clip_text
 from ..wire._json import decode, encode
 from ..wire._redact import redact, scrub
 from .clock import http_date
@@ -107,7 +108,7 @@ def api_error(label: str, response: Response, secrets: list[str], now: float) ->
     code, message, metadata = error_fields(answer)
     status, headers = response.status, response.headers
     said = "redirects are never followed" if 300 <= status < 400 else message or text
-    summary = " ".join(f"{status} {code or ''} {said}"[:500].split())
+    summary = " ".join(clip_text(f"{status} {code or ''} {said}", 500).split())
     error = ApiError(
         f"{label}: {summary}",
         status=status,

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from .._runtime.paths import expand, make_private, private_file
 from ..errors import StateError
+from ..wire._clip import clip_text
 from ..wire._json import WRAPPED_DEPTH, decode_batch, encode, utf8
 from ._folder import LOCK_NAME, claim, file_ids, show_in_use
 
@@ -198,7 +199,7 @@ class Journal:
             self._update("tries = tries + 1", (), operation_id)
 
     def set_aside(self, operation_id: str, method: str, state: str, note: str) -> None:
-        operation_id, note = utf8(operation_id).decode(), utf8(note[:8_192]).decode()
+        operation_id, note = utf8(operation_id).decode(), utf8(clip_text(note, 8_192)).decode()
         with self:
             self._insert(operation_id, method, state, None, None)
             self._update("state = ?, note = ?", (state, note), operation_id)

@@ -11,7 +11,7 @@ from typing import Any
 
 from beeos import BeeOSError, _command, journal
 
-from ._escapes import printable
+from ._escapes import clipped, printable
 
 
 def main(args: argparse.Namespace) -> int:
@@ -55,6 +55,6 @@ def _text(status: dict[str, Any]) -> str:
             lines += textwrap.indent(each["stack"] or "", "  ").splitlines()
     lines.append(f"unsettled: {len(status['unsettled'])}")
     for entry in status["unsettled"]:
-        line = "  {state} {method} {operation_id!r} ".format(**entry) + (entry["note"] or "")[:200]
-        lines.append(line.rstrip())
+        line = "  {state} {method} {operation_id!r} ".format(**entry)
+        lines.append((line + clipped(entry["note"] or "", 200)).rstrip())
     return "\n".join(lines)

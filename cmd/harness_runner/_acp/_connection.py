@@ -17,6 +17,7 @@ from typing import Any, Callable, Mapping
 from beeos import BeeOSError
 
 from .._child import Child
+from .._escapes import clipped
 from . import _protocol
 from ._inbox import Inbox
 from ._protocol import Json, at, text_at
@@ -59,9 +60,9 @@ class Request:
         error = at(self._answer, "error")
         if error is None:
             return at(self._answer, "result")
-        said, code = text_at(error, "message")[:2_000], None
+        said, code = clipped(text_at(error, "message"), 2_000), None
         if at(error, "data") is not None:
-            said += f" {json.dumps(at(error, 'data'), ensure_ascii=False)[:8_000]}"
+            said += f" {clipped(json.dumps(at(error, 'data'), ensure_ascii=False), 8_000)}"
         if at(error, "code") == _protocol.LOGIN_NEEDED:
             said = f"it wants a login; log in with the agent's own command, as this user ({said})"
             code = "login"
@@ -157,7 +158,7 @@ class Connection:
         except Exception:
             log.exception("reading from the agent failed")
         status = self._child.end()
-        said = "".join(f"\n  {line[:300]}" for line in self._child.errors.last)
+        said = "".join(f"\n  {clipped(line, 300)}" for line in self._child.errors.last)
         with self._lock:
             self.cause_of_end = f"the agent exited with status {status}{said}"
             requests, self._requests = self._requests, {}

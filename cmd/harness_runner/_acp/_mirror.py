@@ -9,6 +9,7 @@ from typing import Any
 
 from beeos.chat import Reply, Tool
 
+from .._escapes import MARK
 from ._protocol import at, block_text, list_at, text_at
 from ._tools import ToolCall
 
@@ -26,7 +27,7 @@ class Mirror:
         self._tools: dict[str, Tool] = {}  # those that this reply shows
         self._plan: Tool | None = None
         self._message_id = ""
-        self._is_after_tool = False
+        self._is_after_tool = self._has_left_out_tools = False
         self._last_text = ""
 
     def show(self, update: Any) -> None:
@@ -51,6 +52,9 @@ class Mirror:
             self._show_call(name)
             for item in list_at(update, "content"):
                 self._attach(at(item, "content"), call.images)
+        elif not self._has_left_out_tools:
+            self._has_left_out_tools = True
+            self._reply.tool(MARK).result("Further tools are not shown.")
         return call
 
     def propose(self, update: Any) -> ToolCall:

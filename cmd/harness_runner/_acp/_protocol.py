@@ -6,6 +6,8 @@ import json
 import re
 from typing import Any, Dict, Iterator, NamedTuple
 
+from .._escapes import MARK
+
 Json = Dict[str, Any]
 
 VERSION = 1
@@ -23,6 +25,7 @@ MAX_LINE = 16 << 20
 _HEAD = re.compile(
     rb'\s*\{(?=.{0,80}?"id" *: *(\d{1,18}|"[\w-]{0,64}"))(?=.{0,80}?"(method|result|error)" *:)'
 )
+_UPDATE = re.compile(rb'(?=.*?"session/update").*?"sessionId" *: *"([ !#-~]+)"')
 
 
 def at(value: Any, *names: str) -> Any:
@@ -65,6 +68,8 @@ class Lines:
                     message = _stand_in(line) if self._skipping else message_in(line)
                     if message:
                         yield message, line
+                    elif self._skipping and (mark := _mark_in_place_of(line)):
+                        yield mark, bytearray(line_of(mark))
             self._skipping &= not is_whole
 
 
@@ -75,6 +80,17 @@ def message_in(line: bytearray) -> Json | None:
         return _stand_in(line)
     is_message = isinstance(message, dict) and message.keys() & {"method", "result", "error"}
     return message if is_message and isinstance(message.get("id", 0), (int, str)) else None
+
+
+def _mark_in_place_of(line: bytearray) -> Json | None:
+    """For an update that is too long, text that shows its session's user the gap."""
+    session = _UPDATE.match(line[:256])
+    if not session:
+        return None
+    content = {"type": "text", "text": f"\n{MARK}\n"}
+    update = {"sessionUpdate": "agent_message_chunk", "content": content}
+    params = {"sessionId": session[1].decode(), "update": update}
+    return {"method": "session/update", "params": params}
 
 
 def _stand_in(line: bytearray) -> Json | None:

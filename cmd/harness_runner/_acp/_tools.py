@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._escapes import clipped
 from ._protocol import at, block_text, list_at, text_at
 
 _MAX_OUTPUT = 70_000  # characters, which is more than a reply shows of one result
@@ -43,13 +44,13 @@ class ToolCall:
         self.paths = [text_at(each, "path") for each in list_at(fields, "locations")] or self.paths
         edits = [each for each in content if at(each, "type") == "diff"]
         if edits:
-            self.diffs = _joined([_unified(each) for each in edits])[:_MAX_OUTPUT]
+            self.diffs = clipped(_joined([_unified(each) for each in edits]), _MAX_OUTPUT)
             self.sides = {hash(text_at(each, side)) for each in edits for side in _SIDES}
         texts = [block_text(at(each, "content")) for each in content]
-        self.text = _joined(texts)[:_MAX_OUTPUT] or self.text
+        self.text = clipped(_joined(texts), _MAX_OUTPUT) or self.text
         for name in ("terminal_output_delta", "terminal_output"):
             more = text_at(fields, "_meta", name, "data") or text_at(fields, "_meta", name)
-            self.output = (self.output + more)[:_MAX_OUTPUT]
+            self.output = clipped(self.output + more, _MAX_OUTPUT)
 
     def revised(self, fields: Any) -> ToolCall:
         """A copy with this update, which keeps the arguments that the update leaves out."""
