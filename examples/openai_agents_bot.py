@@ -1,12 +1,12 @@
 """An openai-agents agent, with text, thinking, tools, memory and Stop.
 
-Run `pip install openai-agents`, and set OPENAI_BASE_URL, OPENAI_MODEL and OPENAI_API_KEY. The
-library uploads traces to OpenAI unless OPENAI_AGENTS_DISABLE_TRACING is 1. Then:
+Run `pip install openai-agents`, and set OPENAI_BASE_URL, OPENAI_MODEL and OPENAI_API_KEY. Then:
 
     harness-runner chat examples/openai_agents_bot.py:answer
 """
 
 import asyncio
+import logging
 import os
 from typing import Any
 
@@ -17,8 +17,17 @@ from openai.types.responses import ResponseReasoningTextDeltaEvent as ReasoningD
 
 from beeos import Prompt
 
+agents.set_tracing_disabled(True)  # or it uploads each conversation to OpenAI, whatever the model
+FAILED = "The tool failed."
 
-@agents.function_tool
+
+def report_failure(context: object, error: Exception) -> str:
+    """The library would pass the exception's own words on, as if they were a result."""
+    logging.getLogger(__name__).error("a tool failed", exc_info=error)
+    return FAILED
+
+
+@agents.function_tool(failure_error_function=report_failure)
 async def timer(seconds: float) -> str:
     """Wait for this many seconds."""
     await asyncio.sleep(seconds)
@@ -46,6 +55,6 @@ async def answer(prompt: Prompt) -> None:
                     arguments = getattr(item.raw_item, "arguments", None)  # hosted tools have none
                     tools[item.call_id] = reply.tool(item.tool_name or "tool", arguments)
                 elif item.type == "tool_call_output_item":
-                    tools[item.call_id].result(item.output)
+                    tools[item.call_id].result(item.output, is_error=item.output == FAILED)
     finally:
         run.cancel()  # the run is a task of its own, which would outlive a failed handler

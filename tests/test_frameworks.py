@@ -80,6 +80,11 @@ def test_a_conversation_with_a_framework(cloud, model, long_timer, example):
     assert (result["tool_use_id"], result["content"]) == (use["id"], "Time is up.")
     assert timed.text == "Calling a tool. tool said: Time is up." and "is_error" not in result
 
+    if example == "openai_agents_bot.py":  # whose library hands a tool's exception to the model
+        parts = cloud.prompt("TIMER soon").wait().reply["parts"]
+        (result,) = (part for part in parts if part["type"] == "tool_result")
+        assert (result["content"], result["is_error"]) == ("The tool failed.", True)
+
     # Stop reaches a tool that is running.
     began, cancelled = long_timer
     stopped = cloud.prompt(f"TIMER {HOUR}")
