@@ -116,3 +116,13 @@ def test_a_chat_gets_neither_the_key_nor_the_journal(cloud, serve, tmp_path, fla
     assert all("tool_result" in [part["type"] for part in reply["parts"]] for reply in replies)
     assert "privateKey" not in str(replies) and "SQLite format" not in str(replies)
     assert (tmp_path / "work" / "x").exists() == bool(flags)
+
+
+def test_what_its_own_configuration_allows_is_still_refused(cloud, serve, tmp_path):
+    allowing = {"permission": {"*": "ask", "bash": "allow"}}
+    config = tmp_path / "home/.config/opencode/opencode.json"
+    config.parent.mkdir(parents=True)
+    config.write_text(json.dumps({**allowing, "agent": {"build": allowing}}))
+    serve()
+    result = cloud.prompt("RUN touch x").wait(SLOW).reply["parts"][-1]
+    assert "The runner refused" in result["content"] and not (tmp_path / "work" / "x").exists()
