@@ -193,13 +193,26 @@ def run_here(cloud, code):
 @needs_sh
 def test_what_a_filter_writes_after_the_exit_arrives(cloud, monkeypatch):
     monkeypatch.setattr(_program, "_QUIET", PATIENCE)
-    monkeypatch.setattr(_program, "_LONGEST_AFTERWORD", PATIENCE)
+    monkeypatch.setattr(_program, "_LONGEST_JOB", PATIENCE)
     assert run_here(cloud, "echo one; (sleep 0.3; echo two) &").text == "one\ntwo\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("code", "text"),
+    [
+        ("echo banana | (sleep 1; sed s/a/X/) &", "bXnana\n"),
+        ("sleep 600 | cat & echo started", "started\n"),
+    ],
+)
+def test_a_slow_filter_is_told_from_a_job(cloud, monkeypatch, code, text):
+    monkeypatch.setattr(_program, "_QUIET", 0.5)
+    assert run_here(cloud, f"{code}\nsleep 0.2").text == text
 
 
 @needs_sh
 def test_a_job_that_writes_for_ever_is_cut_with_a_mark(cloud, monkeypatch):
-    monkeypatch.setattr(_program, "_LONGEST_AFTERWORD", 0.2)
+    monkeypatch.setattr(_program, "_LONGEST_JOB", 0.2)
     assert run_here(cloud, "while echo tick; do sleep 0.01; done &").text.endswith("… (clipped)")
 
 

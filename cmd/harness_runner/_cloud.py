@@ -29,7 +29,7 @@ def main(args: argparse.Namespace) -> int:
         exports = (f"export {k}={shlex.quote(v)}" for k, v in cloud.environment.items())
         print(json.dumps(cloud.environment) if args.json else "\n".join(exports), flush=True)
         print(
-            "# A local stand-in for Cloud. Add BEEOS_KEY_FILE, run a harness, and prompt it:\n"
+            "# A local stand-in for Cloud. Make a key, run a harness, and prompt it:\n"
             f"""# curl -d '{{"text": "hello"}}' {cloud.gateway_url}/local/call""",
             file=sys.stderr,
         )

@@ -173,7 +173,7 @@ def _check_signature(transport: Transport) -> _Findings:
 
 def _check_grant_keys(transport: Transport) -> _Findings:
     try:
-        yield "ok", f"{len(grants.Verifier(transport).grant_keys.fingerprints())} usable"
+        yield "ok", f"Cloud publishes {len(grants.Verifier(transport).grant_keys.fingerprints())}"
     except GrantError as error:
         advice = "Work that comes with a grant would fail; --grants off skips that check"
         raise BeeOSError(f"{error}. {advice}") from None

@@ -24,7 +24,7 @@ log = logging.getLogger("beeos.exec")
 
 _TURNS = 50
 _MAX_FILES = 100
-_QUIET, _LONGEST_AFTERWORD = 2.0, 8.0  # seconds for what is written after the program's exit
+_QUIET, _LONGEST_JOB, _LONGEST_FILTER = 2.0, 8.0, 60.0  # seconds, after the program's exit
 
 
 class Program:
@@ -93,13 +93,16 @@ def _text_of(child: Child, cancelled: threading.Event) -> Iterator[str]:
     )
     yield from map(decoder.decode, child.output(cancelled))
     exited_at = heard_at = time.monotonic()
+    longest = _LONGEST_JOB
     while not cancelled.is_set() and (data := child.later_output(0.1)) != b"":
         if data:
             yield decoder.decode(data)
             heard_at = time.monotonic()
+        elif child.has_filter():
+            heard_at, longest = time.monotonic(), _LONGEST_FILTER
         if time.monotonic() - heard_at > _QUIET:
             break
-        if time.monotonic() - exited_at > _LONGEST_AFTERWORD:
+        if time.monotonic() - exited_at > longest:
             yield MARK
             return
     yield decoder.decode(b"", final=True)

@@ -8,6 +8,7 @@ import selectors
 import signal
 import subprocess
 import threading
+from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
 from beeos import process
@@ -36,6 +37,7 @@ class Child:
         self._pipes: list[Any] = [self._process.stdin, self._process.stdout, self._process.stderr]
         for pipe in self._pipes:
             os.set_blocking(pipe.fileno(), False)
+        self._own_input = f"pipe:[{os.fstat(self._pipes[0].fileno()).st_ino}]"
         self._readable = self._pipes[1:]  # those that it has not closed
         self.errors = Errors(log)
         self._lock = threading.Lock()  # guards stdin and the two below
@@ -84,6 +86,19 @@ class Child:
             return b""
         pieces = [self._read(pipe, 65_536) for pipe in _ready(self._readable, None, timeout)]
         return next((piece for piece in pieces if piece is not None), None)
+
+    def has_filter(self) -> bool:
+        """Whether one of its jobs reads a pipe that none writes any more, and so will soon end.
+
+        Only Linux shows that.
+        """
+        inputs, outputs = set(), {self._own_input}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.getsid(int(folder.name)) == self._process.pid:
+                    inputs.add(os.readlink(folder / "fd/0"))
+                    outputs.add(os.readlink(folder / "fd/1"))
+        return any(name.startswith("pipe:") for name in inputs - outputs)
 
     def _read(self, pipe: Any, size: int) -> bytes | None:
         """Gives stdout's bytes, and logs stderr's."""

@@ -88,6 +88,9 @@ class Child:
         """There is none, since its jobs were ended with it."""
         return b""
 
+    def has_filter(self) -> bool:
+        return False
+
     def wait(self, timeout: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout)
