@@ -33,14 +33,20 @@ def is_kept_waiting(cloud, harness):
     return not harness.stats()["ready"]
 
 
-@pytest.mark.parametrize("how", ["a copy", "the identity alone", "read with no disk"])
+@pytest.mark.parametrize(
+    "how", ["a copy", "the identity alone", "into a used folder", "read with no disk"]
+)
 def test_a_copy_waits_for_the_original_and_then_takes_over(cloud, start, tmp_path, caplog, how):
     first, copy = cloud.serve(lambda prompt: "first"), tmp_path / "copy"
-    shutil.copytree(cloud.state_dir, copy)
+    if how == "into a used folder":
+        _identity.save(copy, _identity.fresh())
+        shutil.copy(cloud.state_dir / _identity.FILE_NAME, copy)
+    else:
+        shutil.copytree(cloud.state_dir, copy)
     if how == "the identity alone":
         (copy / _place.FILE_NAME).unlink()
         saved = copy / _identity.FILE_NAME
-        until(lambda: saved.chmod(0o600) or not _place.is_original(saved))  # copied a bit later
+        until(lambda: saved.chmod(0o600) or not _place.is_original(saved, ""))  # a later copy
     settings = {"journal": "memory"} if how == "read with no disk" else {"state_dir": copy}
     second = start("second", **settings)
     assert is_kept_waiting(cloud, second) and "it must be stopped first" in caplog.text

@@ -114,7 +114,7 @@ def save(folder: Path, identity: Identity) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
-        _place.note(folder)
+        _place.note(folder, identity.registrationId)
         if os.name == "posix":
             descriptor = os.open(folder, os.O_RDONLY)
             try:
@@ -157,9 +157,8 @@ class IdentityStore:
         if self._handler_identity not in (None, identity.handlerIdentity):
             identity = identity._replace(handlerIdentity=str(self._handler_identity))
         # A process that saves nothing holds no folder, so others may be using the same file.
-        may_resume = (
-            self._saving and identity == saved and _place.is_original(self.folder / FILE_NAME)
-        )
+        is_original = _place.is_original(self.folder / FILE_NAME, identity.registrationId)
+        may_resume = self._saving and is_original and identity == saved
         if saved and not may_resume:
             log.info("the saved registration may be in use elsewhere, so a new one is made")
             identity = identity.rolled()
@@ -176,8 +175,9 @@ class IdentityStore:
         if self._is_put_off:
             self._adopt(self.identity)
             return False
+        is_noted = _place.is_noted(self.folder, self.identity.registrationId)
         with contextlib.suppress(StateError):
-            if load(self.folder) == self.identity and _place.is_noted(self.folder):
+            if is_noted and load(self.folder) == self.identity:
                 return False
         save(self.folder, self.identity)
         return True

@@ -3,8 +3,8 @@
 Replaying a saved registration resumes its lease, even while another process holds that lease. So
 only the original may replay. A copy registers anew, and Cloud then makes it wait for the other.
 
-Beside the identity, a file notes where it was saved: which folder of which disk, since which boot
-of which machine. A copy, a snapshot and a cloned machine all differ in one of those.
+Beside the identity, a file notes where that very registration was saved: in which folder of which
+disk, since which boot of which machine. A copy, a snapshot and a clone all differ in one of those.
 """
 
 from __future__ import annotations
@@ -27,23 +27,23 @@ _VERSION = 1
 _SAVING_TAKES = 0.25  # seconds
 
 
-def note(folder: Path) -> None:
+def note(folder: Path, registration_id: str) -> None:
     private_file(folder / FILE_NAME)
-    (folder / FILE_NAME).write_bytes(_describe(folder))
+    (folder / FILE_NAME).write_bytes(_describe(folder, registration_id))
 
 
-def is_noted(folder: Path) -> bool:
+def is_noted(folder: Path, registration_id: str) -> bool:
     with contextlib.suppress(OSError):
-        return (folder / FILE_NAME).read_bytes() == _describe(folder)
+        return (folder / FILE_NAME).read_bytes() == _describe(folder, registration_id)
     return False
 
 
-def is_original(identity_file: Path) -> bool:
+def is_original(identity_file: Path, registration_id: str) -> bool:
     """When in doubt it says no, which costs only the wait for the last lease to run out."""
     folder = identity_file.parent
     if (folder / FILE_NAME).exists():
-        return is_noted(folder)
-    # Earlier releases and the vendor's SDK note no place. But no copy keeps a file's ctime.
+        return is_noted(folder, registration_id)
+    # Earlier releases and the vendor's SDK note no place. But copying a file changes its ctime.
     with contextlib.suppress(OSError, KeyError, ProtocolError):
         saved_at = parse_time(str(json.loads(identity_file.read_bytes())["updatedAt"]))
         booted_at = time.time() - steady()
@@ -53,10 +53,11 @@ def is_original(identity_file: Path) -> bool:
     return False
 
 
-def _describe(folder: Path) -> bytes:
+def _describe(folder: Path, registration_id: str) -> bytes:
     boot_id = Path("/proc/sys/kernel/random/boot_id")  # only Linux has it
     machine = boot_id.read_text() if boot_id.exists() else socket.gethostname()
     # The path counts too: a live harness whose folder is moved away goes on in a new one.
     status, path = folder.stat(), os.path.realpath(folder)
-    digest = hashlib.sha256(ascii((machine, status.st_dev, status.st_ino, path)).encode())
+    facts = registration_id, machine, status.st_dev, status.st_ino, path
+    digest = hashlib.sha256(ascii(facts).encode())
     return f"{_VERSION} {digest.hexdigest()}\n".encode()
