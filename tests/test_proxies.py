@@ -93,13 +93,14 @@ def test_a_page_is_not_taken_for_an_agents_name_or_for_the_time(cloud, status):
         offsets.append(harness.stats()["clock_offset_seconds"])
         return True
 
-    cloud.inject("agentGet", status=status, body=b"<p>", headers=headers, times=4, when=note_offset)
+    cloud.inject("agentGet", status=status, body=b"<p>", headers=headers, times=2, when=note_offset)
     assert cloud.prompt("hi").wait().text == "Clerk" and max(map(abs, offsets)) < 60
 
 
-def test_a_name_that_could_not_be_had_is_asked_for_again(cloud):
+@pytest.mark.parametrize("answer", ["page 404", "text 404"])
+def test_a_name_that_could_not_be_had_is_asked_for_again(cloud, answer):
     cloud.serve(lambda prompt: str(prompt.agent.name), agent_name="Clerk")
-    lacking = cloud.inject("agentGet", times=math.inf, **ANSWERS["text 404"])
+    lacking = cloud.inject("agentGet", times=math.inf, **ANSWERS[answer])
     assert cloud.prompt("hi").wait().text == "None"
     lacking.clear()
     assert cloud.prompt("hi").wait().text == "Clerk"

@@ -53,7 +53,7 @@ class Http:
         self.key, self.services, self._session = key, services, session
         self.timeout, self.retry, self.on_retry = timeout, retry, on_retry
         self.clock = CloudClock()
-        self.agent_names: dict[str, str] = {}  # by id, once Cloud has told them
+        self.agent_names: dict[str, str | None] = {}  # by id, once Cloud has answered
         self.observers: list[Callable[[str, object, int, bytes | None], object]] = []
         self._reset()
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
-from .. import backoff
 from .._net.caller import Caller, ForeignAnswer, is_temporary
+from .._net.scope import persistent_for
 from ..errors import ApiError
 from ..wire._assumed import NO_SUCH_ROUTE
 from ..wire._json import as_object
 
 _REMEMBERED = 1_024
+_WHILE_A_PAGE_MAY_PASS = persistent_for(3)
 
 
 class Agent:
@@ -26,24 +27,27 @@ class Agent:
         if self.id is None:
             return None
         names = self._caller.http.agent_names
-        name = names.get(self.id) or self._caller.persist(partial(self._look_up, self.id))
-        if name and len(names) < _REMEMBERED:
-            names[self.id] = name
-        return name
+        if self.id in names:
+            return names[self.id]
+        return self._caller.persist(partial(self._look_up, self.id))
 
     def __repr__(self) -> str:
         return f"<Agent {self.id}>"
 
     def _look_up(self, id: str) -> str | None:
+        """Only Cloud's own answer is remembered."""
         try:
-            fields = as_object(self._caller.call("agentGet", id, retry=backoff.TRANSIENT))
+            fields = as_object(self._caller.call("agentGet", id, retry=_WHILE_A_PAGE_MAY_PASS))
         except ForeignAnswer as error:
-            if error.is_page or error.answered not in NO_SUCH_ROUTE:
+            if error.answered not in NO_SUCH_ROUTE:
                 raise
             return None  # this Cloud seems to lack the route
         except ApiError as error:
             if is_temporary(error):
                 raise
-            return None
-        name = (as_object(fields.get("data")) or fields).get("name")
-        return name if isinstance(name, str) else None
+            fields = {}
+        found = (as_object(fields.get("data")) or fields).get("name")
+        name, names = found if isinstance(found, str) else None, self._caller.http.agent_names
+        if len(names) < _REMEMBERED:
+            names[id] = name
+        return name
