@@ -12,7 +12,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-from beeos import Transport, grants
+from beeos import Harness, Transport, grants
 from beeos.errors import GrantError
 from beeos.grants import _keyset
 from beeos.harness import _grant_keys
@@ -141,6 +141,26 @@ def test_with_no_keys_it_is_not_ready_and_a_prompt_is_told(cloud, monkeypatch, c
     assert (prompt.outcome, ran) == ("failed", []) and "out of reach" in prompt.text
     lacking.clear()
     assert until(lambda: harness.stats()["ready"])
+
+
+def test_that_message_replaces_no_text_of_an_earlier_delivery(cloud, monkeypatch):
+    monkeypatch.setattr(_grant_keys, "MAX_WAIT", 0)
+
+    def pay(prompt):
+        prompt.reply.write("I have paid")
+        prompt.cancelled.wait()
+
+    first, prompt = (
+        Harness(**cloud.settings, journal="memory", drain_timeout=0),
+        cloud.prompt("pay"),
+    )
+    first.on_prompt(pay, idempotent=True)  # so that the stop leaves it to the next process
+    with first:
+        cloud.wait_until(lambda: prompt.text)
+    cloud.expire_lease()
+    cloud.inject("grantKeys", status=404, times=10_000)
+    cloud.serve(pay, journal="memory")
+    assert (prompt.wait().outcome, prompt.text) == ("failed", "I have paid")
 
 
 @pytest.mark.cloud(grants=False)

@@ -139,7 +139,7 @@ class Dispatcher:
             elif is_last_try:
                 operation_log(operation.id).error("its grant cannot be checked: %s", error)
                 operation.explain(_NO_KEYS)
-                operation.fail("RUNTIME_EXECUTION_FAILED", _NO_KEYS)
+                operation.fail("RUNTIME_EXECUTION_FAILED", "the keys for grants are out of reach")
             return is_last_try or not error.transient
         except Exception:
             operation.release(Event.POSTPONE)  # or it would hold its conversation for ever

@@ -108,8 +108,11 @@ class Operation:
         return self.interrupt(_assumed.failure(self.id, code, message))
 
     def explain(self, text: str) -> None:
-        """Before `fail`, for a prompt that will not run: its user sees only the reply."""
-        if self._report.reply:
+        """Before `fail`, for a prompt that will not run: its user sees only the reply.
+
+        One that was delivered before may have text from that time, which is left as it is.
+        """
+        if self._report.reply and not self.link.seen_before:
             with contextlib.suppress(BeeOSError):  # it may have been stopped meanwhile
                 self._report.reply.write(text)
 
