@@ -68,6 +68,7 @@ def test_the_agents_own_work_there_is_kept_and_hides_no_new_file(serve, ask, see
     serve()
     ask("keep", files={"a.txt": b"first"})
     ask("!(lent,) = Path().glob('.beeos-*')\nfor n in 'ab': (lent / f'{n}.txt').write_text('its')")
+    assert seen(conversation_id="other") == {"b.txt": "its"}  # as any file that it makes
     ask("more", files={"b.txt": b"second"})
     assert sorted(seen().values()) == ["its", "its", "second"]
 
@@ -100,4 +101,5 @@ def test_past_the_bound_the_oldest_go(serve, ask, seen, monkeypatch, limit):
     serve()
     for name in "abc":
         ask("keep", files={name: b"x"})
+    ask("keep", files={"huge": b"x" * (3 * _attachments._LEAST_SIZE)})
     assert sorted(seen()) == ["b", "c"]

@@ -2,7 +2,7 @@
 
 They are kept where the agent cannot look. For a turn they are copied into the session's folder,
 because agents ask before they read anything outside it, and afterwards the copies are removed.
-Nothing is ever read back from there, since the agent could have put a link to the key in its place.
+A copy that the agent has changed is read back through no link, since one could lead to the key.
 
 A conversation's files are used only by the worker that holds its session. `_lock` guards `_lent`,
 and is held while the files of other conversations are removed.
@@ -15,6 +15,8 @@ import filecmp
 import os
 import secrets
 import shutil
+import stat
+import sys
 import threading
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
@@ -131,7 +133,6 @@ def _keep(attachment: Attachment, kept: Path, lent: Path) -> Path:
 
 
 def _lend(path: Path, lent: Path) -> Path:
-    """A copy that the agent has changed is still there, and stays as it is."""
     copy, draft = lent / path.name, lent / _DRAFT
     if not os.path.lexists(copy):
         draft.unlink(missing_ok=True)
@@ -142,25 +143,51 @@ def _lend(path: Path, lent: Path) -> Path:
 
 
 def _take_back(kept: Path, lent: Path) -> None:
-    """What the agent has changed or added there is its work, and is left."""
+    """Changes to the copies are kept. Files that the agent has added there are left."""
     if lent.is_symlink():
         return
     for path in _files_in(kept):
         with contextlib.suppress(OSError):
-            if filecmp.cmp(path, lent / path.name, shallow=False):
-                (lent / path.name).unlink()
+            copy = lent / path.name
+            if not (copy.is_symlink() or filecmp.cmp(path, copy, shallow=False)):
+                _keep_changed(copy, path)
+            copy.unlink()
     with contextlib.suppress(OSError):
         (lent / _DRAFT).unlink(missing_ok=True)
         if set(os.listdir(lent)) <= {_IGNORE}:
             shutil.rmtree(lent)
 
 
+def _keep_changed(copy: Path, path: Path) -> None:
+    draft = path.with_name(_DRAFT)
+    draft.touch(mode=0o600)
+    with open(copy, "rb", opener=_through_no_link) as source, open(draft, "wb") as target:
+        if not stat.S_ISREG(os.fstat(source.fileno()).st_mode):
+            raise OSError(f"{copy} is no longer a plain file")
+        shutil.copyfileobj(source, target)
+    os.replace(draft, path)
+
+
+def _through_no_link(path: str | Path, flags: int) -> int:
+    """Neither the file nor its folder may be one, even if the agent swaps them just now."""
+    if sys.platform == "win32":  # where nothing is hidden from the agent anyway
+        return os.open(path, flags)
+    flags |= os.O_NOFOLLOW | os.O_NONBLOCK
+    folder = os.open(os.path.dirname(path), flags)
+    try:
+        return os.open(os.path.basename(path), flags, dir_fd=folder)
+    finally:
+        os.close(folder)
+
+
 def _trim(paths: list[Path], limit: int) -> None:
-    """Remove the oldest of these files, until the rest are within the limit."""
+    """Keep as many of these files as fit within the limit, the newest first."""
     with contextlib.suppress(FileNotFoundError):  # a clear has made room meanwhile
         for path in sorted(paths, key=os.path.getmtime, reverse=True):
-            limit -= max(path.stat().st_size, _LEAST_SIZE)
-            if limit < 0:
+            size = max(path.stat().st_size, _LEAST_SIZE)
+            if size <= limit:
+                limit -= size
+            else:
                 log.warning("the attachment %s is removed to make room", path)
                 path.unlink()
                 if not _files_in(path.parent):
