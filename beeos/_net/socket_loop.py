@@ -168,7 +168,8 @@ class SocketLoop:
         self._outbox = Outbox()
 
     def _report_unsent(self, what: str) -> None:
-        self.error = NetworkError(f"the {self.name} socket has closed without sending {what}")
+        cause = f" ({self.error})" if self.error else ""
+        self.error = NetworkError(f"the {self.name} socket closed without sending {what}{cause}")
         self._log.warning("%s", self.error)
 
     def _connected(self) -> None:

@@ -113,8 +113,10 @@ class Journal:
         with self:
             if self._folder and self._has_settled:
                 self._db.execute("PRAGMA busy_timeout = 0")  # a reader only puts it off
-                self._has_settled = self._db.execute(_EMPTY_LOG).fetchone()[0] != 0
-                self._db.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
+                try:
+                    self._has_settled = self._db.execute(_EMPTY_LOG).fetchone()[0] != 0
+                finally:
+                    self._db.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
 
     def _hold_folder(self) -> None:
         """The new lock is taken before the old one is freed, which a standby relies on."""

@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import json
 import logging
+import sys
 from types import ModuleType
 from typing import Any, Iterator
 
@@ -89,7 +90,10 @@ def guard_own_handlers() -> None:
         while logger:
             for handler in logger.handlers:
                 plain = handler.formatter or logging.Formatter()
-                if isinstance(handler, logging.StreamHandler) and type(plain) is logging.Formatter:
+                # A file of one logger's own may hold data, which marks would spoil.
+                stream = getattr(handler, "stream", None)
+                is_the_log = stream in (sys.stdout, sys.stderr) or (stream and not logger.parent)
+                if is_the_log and type(plain) is logging.Formatter:
                     handler.setFormatter(_Unforgeable(plain))
             logger = logger.parent
         return make_record(name, *args, **options)
