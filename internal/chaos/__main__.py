@@ -24,6 +24,8 @@ from .stops import GAPS, Stops
 from .unfairness import KINDS, WORKERS, Unfairness
 from .usage import Usage
 
+# A leak shows in the resident size only if glibc keeps little of what was freed.
+_LITTLE_KEPT = {"MALLOC_ARENA_MAX": "2", "MALLOC_MMAP_THRESHOLD_": "131072", "CHAOS_TRIM": "1"}
 _HERE = Path(__file__).resolve().parent
 _IN_FLIGHT = 150
 _STALL = 120  # seconds without progress before the run is judged as it stands
@@ -214,6 +216,8 @@ class Storm:
 
     def _start(self, *flags: str) -> subprocess.Popen[bytes]:
         own = {"CHAOS_STARTS": str(self._folder / "starts"), "CHAOS_WITHOUT": self._args.without}
+        if self._args.endure and not self._args.plain_malloc:
+            own.update(_LITTLE_KEPT)
         command = [sys.executable, str(self._args.checkout / "cmd" / "harness_runner"), "run"]
         command += [f"{_HERE / 'agent.py'}:harness", "--renew-interval", "0.3"]
         command += ["--workers", str(WORKERS), *flags]
@@ -254,6 +258,9 @@ def main() -> int:
     parser.add_argument("--outage", type=float, default=35, help="seconds that an outage lasts")
     parser.add_argument(
         "--endure", type=float, default=0, help="the last share of the run, with no kill (Linux)"
+    )
+    parser.add_argument(
+        "--plain-malloc", action="store_true", help="with --endure: leave glibc as users have it"
     )
     parser.add_argument(
         "--bound",

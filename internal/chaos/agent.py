@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import ctypes
 import math
 import os
 import threading
@@ -20,6 +21,16 @@ _starts = os.open(os.environ["CHAOS_STARTS"], os.O_WRONLY | os.O_APPEND | os.O_C
 harness = Harness.from_env(fenced_retry=backoff.BackoffPolicy(math.inf, 20, 200, 2))
 # An older release, run with --checkout, has no async handlers. They came with `on_request`.
 _TAKES_ASYNC = hasattr(harness, "on_request")
+
+
+def _trim_heaps() -> None:
+    while True:
+        time.sleep(10)
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+if "CHAOS_TRIM" in os.environ:
+    threading.Thread(target=_trim_heaps, daemon=True).start()
 
 
 def _begin(call: Call) -> str:
