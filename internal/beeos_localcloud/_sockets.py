@@ -83,7 +83,10 @@ class Sockets:
     def _start(self) -> None:
         if not has_sockets():
             raise Refusal(501, "unavailable", "sockets need the `local` extra")
-        from websockets.sync.server import serve
+        from websockets.sync.server import ServerConnection, serve
+
+        class Connection(ServerConnection):
+            recv_exc = None  # websockets 13 sets this only after it has started its reader
 
         logger = logging.getLogger("beeos_localcloud.websockets")
         logger.setLevel(logging.CRITICAL)  # it logs whole frames, and every drop that we cause
@@ -98,6 +101,7 @@ class Sockets:
             max_size=17 << 20,
             close_timeout=2,
             logger=logger,
+            create_connection=Connection,
         )
         self._port = self._server.socket.getsockname()[1]
         self._thread = threading.Thread(
