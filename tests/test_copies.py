@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -45,8 +46,13 @@ def test_a_copy_waits_for_the_original_and_then_takes_over(cloud, start, tmp_pat
         shutil.copytree(cloud.state_dir, copy)
     if how == "the identity alone":
         (copy / _place.FILE_NAME).unlink()
-        saved = copy / _identity.FILE_NAME
-        until(lambda: saved.chmod(0o600) or not _place.is_original(saved, ""))  # a later copy
+
+        def is_copied_late_enough():
+            (copy / _identity.FILE_NAME).unlink()
+            path = shutil.copy(cloud.state_dir / _identity.FILE_NAME, copy)
+            return not _place.is_original(Path(path), "")
+
+        until(is_copied_late_enough)
     settings = {"journal": "memory"} if how == "read with no disk" else {"state_dir": copy}
     second = start("second", **settings)
     assert is_kept_waiting(cloud, second) and "it must be stopped first" in caplog.text
