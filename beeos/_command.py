@@ -64,7 +64,7 @@ def is_dialling(harness: Harness) -> bool:
 
 
 def fatal_error(harness: Harness) -> BeeOSError | None:
-    return core_of(harness).latest.fatal
+    return harness.error
 
 
 def grant_of(call: Call) -> str | None:

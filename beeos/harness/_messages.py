@@ -19,7 +19,7 @@ from ._progress import Progress
 
 
 class Closed(NamedTuple):
-    outcome: str  # as Cloud has it, or "abandoned" if it has not taken all of the end
+    outcome: str
     refusal: str  # what Cloud would not take; empty if it took all
 
 
@@ -82,7 +82,7 @@ class Messages:
         except ApiError as error:
             if error.status not in _assumed.RESPONSE_REFUSED:
                 raise
-            return Closed("abandoned", f"the final response is refused ({error})")
+            return Closed(response["outcome"], f"the final response is refused ({error})")
         return Closed(response["outcome"], "")
 
     def _send_progress(self, payload: JsonObject) -> bool:

@@ -122,7 +122,7 @@ class Report:
             self._boundary.close(recovering=recovering, last_try=last_try)
         closed = self.messages.respond(response)
         refusal = "; ".join(filter(None, [*refusals, closed.refusal]))
-        return Closed("abandoned", refusal) if refusal else closed
+        return Closed("abandoned" if refusal else closed.outcome, refusal)
 
     def _end_handlers_streams(self, ending: _assumed.Ending) -> list[str | None]:
         refusals = []

@@ -157,8 +157,11 @@ class IdentityStore:
         if self._handler_identity not in (None, identity.handlerIdentity):
             identity = identity._replace(handlerIdentity=str(self._handler_identity))
         # A process that saves nothing holds no folder, so others may be using the same file.
-        is_original = _place.is_original(self.folder / FILE_NAME, identity.registrationId)
-        may_resume = self._saving and is_original and identity == saved
+        may_resume = (
+            self._saving
+            and identity == saved
+            and _place.is_original(self.folder / FILE_NAME, identity.registrationId)
+        )
         if saved and not may_resume:
             log.info("the saved registration may be in use elsewhere, so a new one is made")
             identity = identity.rolled()

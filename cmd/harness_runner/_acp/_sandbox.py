@@ -22,9 +22,9 @@ def confined(command: list[str], hidden: Iterable[Path], workplace: Path) -> lis
     """The command that runs this one in the sandbox. Raises ConfigError if none can be made."""
     paths = {path.resolve() for path in hidden if path.is_file() or path.is_dir()}
     paths = {path for path in paths if paths.isdisjoint(path.parents)}
-    for path in paths & {workplace, *workplace.parents}:
+    if covering := paths & {workplace, *workplace.parents}:
         raise ConfigError(
-            f"the agent would work in the state folder {path}, which is hidden from it. "
+            f"the agent would work in the state folder {covering.pop()}, which is hidden from it. "
             "Work elsewhere, or move the state folder and name it with --state-dir"
         )
     sandbox = [_bubblewrap(), "--dev-bind", "/", "/", *_mounts(paths), *_CONFINED, "--"]
