@@ -45,7 +45,7 @@ floors: $(VENV)/.floors ## run the tests on the oldest libraries (give it a VENV
 		--ignore tests/test_openai_bot.py --ignore tests/test_structure.py -k 'not official_client' $(ARGS)
 
 # Windows never runs these, or is refused before it does.
-POSIX_ONLY := terminal/_pty|harness/_relay|_runtime/forks|_child/_posix|internal/bench
+POSIX_ONLY := terminal/_pty|harness/_relay|_child/_posix|internal/bench
 lint: $(VENV)/.dev ## run ruff, and strict mypy for Linux, macOS and Windows
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

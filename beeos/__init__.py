@@ -1,12 +1,25 @@
 """Connect blocking Python code to BeeOS Cloud. Start with `Harness`.
 
-Each name loads when it is first used, so a program pays only for the parts that it needs.
+Each name loads when it is first used, so a vendored copy may leave out the parts that it does not
+need. A harness loads all that are there when it starts.
 """
 
-from typing import TYPE_CHECKING
+from __future__ import annotations
 
-from ._runtime.lazy import on_first_use
-from .errors import BeeOSError, OperationError
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from .errors import BeeOSError, ConfigError, OperationError
+
+if TYPE_CHECKING:  # this never runs, but editors, mypy and PyInstaller read it
+    from . import backoff, canvas, chat, claims, delivery, errors, gateway, grants  # noqa: I001
+    from . import journal, lease, process, realtime, terminal, wire
+    from ._net.http import Transport
+    from .harness import Call, Harness, Prompt
+    from .harness._relay import send
+    from .keys import Key, keygen, load_key
+    from .wire._json import canonical_json
 
 __version__ = "0.2.0"
 
@@ -18,41 +31,38 @@ __all__ = [
     "claims", "grants", "journal", "backoff", "process", "errors", "wire",
 ]  # fmt: skip
 
-if TYPE_CHECKING:
-    from . import (
-        backoff,
-        canvas,
-        chat,
-        claims,
-        delivery,
-        errors,
-        gateway,
-        grants,
-        journal,
-        lease,
-        process,
-        realtime,
-        terminal,
-        wire,
-    )
-    from ._net.transport import Transport
-    from .harness import Call, Harness, Prompt
-    from .harness._relay import send
-    from .keys import Key, keygen, load_key
-    from .wire._canonical import canonical_json
-else:
-    __getattr__, __dir__ = on_first_use(
-        __name__,
-        {
-            "Harness": ".harness",
-            "Call": ".harness",
-            "Prompt": ".harness",
-            "Transport": "._net.transport",
-            "send": ".harness._relay",
-            "Key": ".keys",
-            "keygen": ".keys",
-            "load_key": ".keys",
-            "canonical_json": ".wire._canonical",
-        },
-        submodules=[*__all__, "harness", "keys"],
-    )
+# The module that defines each name. Every other name is a module itself.
+_HOMES = {
+    **dict.fromkeys(("Harness", "Call", "Prompt"), ".harness"),
+    **dict.fromkeys(("Key", "keygen", "load_key"), ".keys"),
+    "Transport": "._net.http",
+    "send": ".harness._relay",
+    "canonical_json": ".wire._json",
+}
+_PARTS = {*__all__, "harness", "keys"} - {*_HOMES, "BeeOSError", "OperationError"}
+
+
+class _PartLeftOut(ConfigError, ModuleNotFoundError):
+    """A vendored copy was asked for a part that it does not hold."""
+
+
+def _is_present(part: str) -> bool:
+    return part in globals() or importlib.util.find_spec(f".{part}", __name__) is not None
+
+
+def _load(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    if name not in _PARTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not _is_present(name):
+        raise _PartLeftOut(f"this copy of the SDK lacks its {name} part, {__name__}.{name}")
+    return importlib.import_module(f".{name}", __name__)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *filter(_is_present, _PARTS)})
+
+
+if not TYPE_CHECKING:  # or a type checker would take any misspelt name for one of these
+    __getattr__ = _load

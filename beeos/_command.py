@@ -6,26 +6,32 @@ that copy's own `_command`, so the names here must keep their meaning.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable
+from typing import Callable
 
-from ._net.caller import Caller
-from ._net.scope import ONCE, Scope
+from ._net.caller import Caller, Scope
+from ._net.http import Transport
 from ._net.trace import TRACE
-from ._net.transport import Transport
-from ._runtime.clock import steady
-from ._runtime.face import core_of
-from ._runtime.lazy import on_first_use
-from ._runtime.paths import expand
-from ._runtime.platforms import POSIX_ONLY, require_posix
-from ._runtime.signals import handling_signals, stop_signals, wait_for_end
+from ._runtime import core_of
+from ._runtime.host import (
+    POSIX_ONLY,
+    expand,
+    handling_signals,
+    require_posix,
+    steady,
+    stop_signals,
+    wait_for_end,
+)
+from .backoff import ONCE
+from .chat._turn import create_file
 from .errors import BeeOSError
 from .harness import Call, Harness
 from .harness import _settings as settings
-from .journal._folder import holder
+from .harness._relay import ask
+from .journal import holder
 from .lease._identity import check_default_folder
 from .lease._identity import load as load_identity
+from .wire._json import format_time
 from .wire._routes import ROUTES, check_encrypted
-from .wire._time import format_time
 from .wire._turns import text as text_of
 from .wire._types import Message
 
@@ -34,14 +40,6 @@ __all__ = [
     "expand", "format_time", "handling_signals", "holder", "load_identity", "require_posix",
     "settings", "stop_signals", "text_of", "wait_for_end",
 ]  # fmt: skip
-
-if TYPE_CHECKING:
-    from .chat._attachment import create_file
-    from .harness._relay import ask
-else:
-    __getattr__, __dir__ = on_first_use(
-        __name__, {"create_file": ".chat._attachment", "ask": ".harness._relay"}
-    )
 
 _TIMEOUT = 5.0
 

@@ -7,10 +7,10 @@ import math
 import random
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable, Iterator, TypeVar
 
-from ._runtime.callbacks import blocking, check_result
+from ._runtime.threads import blocking, check_result
 from .errors import Cancelled, ConfigError, is_transient
 
 __all__ = ["BackoffPolicy", "TRANSIENT", "STARTUP", "FENCED", "RECONNECT", "retry"]
@@ -54,6 +54,16 @@ TRANSIENT = BackoffPolicy(3, 200, 500, 2.5)
 STARTUP = BackoffPolicy(math.inf, 1_000, 15_000, 2, budget_ms=120_000)
 FENCED = BackoffPolicy(math.inf, 30_000, 300_000, 2)
 RECONNECT = BackoffPolicy(math.inf, 500, 30_000, 2)
+
+# The SDK's own, which are not public.
+ONCE = BackoffPolicy(1, 0, 0, 1)
+# For writes that work depends on: quick at first, and long enough to ride out a hiccup.
+PERSISTENT = BackoffPolicy(math.inf, 50, 5_000, 2, budget_ms=30_000)
+
+
+def persistent_for(seconds: float) -> BackoffPolicy:
+    """PERSISTENT's schedule, for work that has a time limit of its own."""
+    return replace(PERSISTENT, budget_ms=int(seconds * 1000))
 
 
 def retry(

@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Callable, TypeVar
 
 from . import backoff, gateway, lease
 from ._net import trace
-from ._net.scope import ONCE, Scope
+from ._net.caller import Scope
+from ._net.http import Transport
 from ._net.socket_loop import Socket, SocketLoop
-from ._net.transport import Transport
-from ._runtime.callbacks import blocking
-from ._runtime.face import core_of
+from ._runtime import core_of
+from ._runtime.threads import blocking
+from .backoff import ONCE
 from .errors import ProtocolError
 from .wire import _frames
+from .wire._json import unix_seconds
 from .wire._signing import signed_headers
-from .wire._time import unix_seconds
 
 if TYPE_CHECKING:
     from ._net.connection import Connection

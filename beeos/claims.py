@@ -7,12 +7,11 @@ from typing import Any, Mapping, cast
 
 from typing_extensions import Literal
 
-from ._net.caller import HttpClient
-from ._net.scope import LeaseSource
-from ._net.transport import Transport
+from ._net.caller import HttpClient, LeaseSource
+from ._net.http import Transport
 from .errors import ProtocolError
+from .wire._answers import Lease
 from .wire._json import need
-from .wire._lease import Lease
 from .wire._redact import Secretive
 from .wire._types import Claim, JsonObject
 

@@ -8,8 +8,8 @@ import os
 import re
 from typing import Callable
 
-from ._runtime.callbacks import blocking
-from ._runtime.paths import expand
+from ._runtime.host import expand
+from ._runtime.threads import blocking
 from .errors import ConfigError
 
 __all__ = ["Key", "keygen", "load_key"]

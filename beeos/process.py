@@ -14,7 +14,7 @@ import sys
 import time
 from typing import Any
 
-from ._runtime.paths import expand
+from ._runtime.host import expand
 from .errors import ConfigError
 
 if sys.platform == "win32":

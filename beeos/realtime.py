@@ -20,19 +20,18 @@ from typing import TYPE_CHECKING, Callable, TypeVar
 
 from . import backoff, chat, lease
 from ._net import socket_loop, trace
-from ._net.outbox import MAX_MESSAGE
-from ._net.scope import ONCE, Scope
-from ._net.socket_loop import Refused, Socket, SocketLoop
-from ._net.transport import Transport
-from ._runtime.callbacks import blocking
-from ._runtime.clock import steady
-from ._runtime.face import core_of
-from ._runtime.threads import WatchedEvent, call_each, join, spawn
+from ._net.caller import Scope
+from ._net.http import Transport
+from ._net.socket_loop import MAX_MESSAGE, Refused, Socket, SocketLoop
+from ._runtime import core_of
+from ._runtime.host import steady
+from ._runtime.threads import WatchedEvent, blocking, call_each, join, spawn
+from .backoff import ONCE
 from .errors import BeeOSError, NetworkError
 from .wire import _centrifugo
 from .wire._frames import is_final_close
+from .wire._json import unix_seconds
 from .wire._redact import scrub
-from .wire._time import unix_seconds
 from .wire._types import ConnectionState, Message, RealtimeToken
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import pytest
 import responses
 
 from beeos import Transport, chat
-from beeos.chat import _draft, _stream
+from beeos.chat import _draft, _reply
 from beeos.errors import ApiError, ConfigError, LeaseLost, LimitError, ProtocolError, ReplyClosed
 from support import KEY, PATCH, PATIENCE, TEXT, FixedLease, is_ending, until
 
@@ -177,7 +177,7 @@ def test_write_waits_above_the_buffer_cap_and_refuses_past_the_limit(cloud, repl
     with pytest.raises(LimitError, match="16 MiB"):
         reply.write("x" * (_draft.MAX_REPLY + 1))
     outage = cloud.inject(PATCH, status=503, times=1000)
-    reply.write("x" * 2 * _stream._MAX_UNSENT)
+    reply.write("x" * 2 * _reply._MAX_UNSENT)
     writer = threading.Thread(target=reply.write, args=["y"])
     writer.start()
     until(lambda: outage.hits > 1)

@@ -8,7 +8,7 @@ import pytest
 
 from beeos import Harness, backoff
 from beeos.errors import ConfigError
-from beeos.lease import _identity, _place
+from beeos.lease import _identity
 from support import IS_POSIX, PATIENCE, QUICK, TESTDATA, runner, until
 
 REGISTER = "runtimeRegister"
@@ -45,12 +45,12 @@ def test_a_copy_waits_for_the_original_and_then_takes_over(cloud, start, tmp_pat
     else:
         shutil.copytree(cloud.state_dir, copy)
     if how == "the identity alone":
-        (copy / _place.FILE_NAME).unlink()
+        (copy / _identity.PLACE_NAME).unlink()
 
         def is_copied_late_enough():
             (copy / _identity.FILE_NAME).unlink()
             path = shutil.copy(cloud.state_dir / _identity.FILE_NAME, copy)
-            return not _place.is_original(Path(path), "")
+            return not _identity.is_original(Path(path), "")
 
         until(is_copied_late_enough)
     settings = {"journal": "memory"} if how == "read with no disk" else {"state_dir": copy}
@@ -70,7 +70,7 @@ def test_a_moved_folder_is_a_copy_too(cloud, start, tmp_path):
 
 def test_a_cloned_machine_is_a_copy_too(cloud, start):
     cloud.serve(lambda prompt: "first").stop()
-    shutil.copyfile(TESTDATA / "identity" / "place-v1", cloud.state_dir / _place.FILE_NAME)
+    shutil.copyfile(TESTDATA / "identity" / "place-v1", cloud.state_dir / _identity.PLACE_NAME)
     assert is_kept_waiting(cloud, start("clone"))
 
 
@@ -81,8 +81,8 @@ def test_a_restart_in_the_same_folder_resumes_at_once(cloud, start, tmp_path, mo
     if how == "by a link" and IS_POSIX:
         os.symlink(folder, folder := tmp_path / "link")
     elif "release" in how:
-        monkeypatch.setattr(_place, "_SAVING_TAKES", PATIENCE)  # however slow this disk is
-        (folder / _place.FILE_NAME).unlink()
+        monkeypatch.setattr(_identity, "_SAVING_TAKES", PATIENCE)  # however slow this disk is
+        (folder / _identity.PLACE_NAME).unlink()
     assert start("again", state_dir=folder).lease.wait(PATIENCE).runtime_epoch == "1"
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from beeos import Harness, OperationError
 from beeos.errors import ApiError
-from beeos.harness import _missed_stops
+from beeos.harness import _stop
 from support import APPEND, PATIENCE, is_response, until
 
 
@@ -64,7 +64,7 @@ def test_nor_does_one_that_swallows_an_inner_wrappers_refusal(cloud, harness):
 def test_a_stop_while_a_wrapper_waits_keeps_the_handler_from_running(
     cloud, gate, monkeypatch, kind
 ):
-    monkeypatch.setattr(_missed_stops, "LOOK_EVERY", 3600)
+    monkeypatch.setattr(_stop, "LOOK_EVERY", 3600)
     harness = Harness(**cloud.settings, realtime=kind != "prompt with no socket")
     entered, left, ran, calls = threading.Event(), threading.Event(), [], []
 

@@ -4,14 +4,14 @@ import math
 
 import pytest
 
-from beeos.harness import _workers
-from beeos.harness._state import Phase
+from beeos.harness import _services
+from beeos.harness._operation import Phase
 from support import APPEND, PATCH, PATIENCE, RUN_FINISH, RUN_START, session, until
 
 
 @pytest.fixture(autouse=True)
 def quickly_slow(monkeypatch):
-    monkeypatch.setattr(_workers, "SLOW_AFTER", 0.05)
+    monkeypatch.setattr(_services, "SLOW_AFTER", 0.05)
 
 
 def sicken(cloud, operation, **fault):

@@ -14,10 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from beeos import Harness, Transport, grants
 from beeos.errors import GrantError
-from beeos.grants import _keyset
-from beeos.harness import _grant_keys
-from beeos.wire import _assumed_grants as rules
-from beeos.wire._jwt import RsaKey
+from beeos.harness import _dispatch
+from beeos.wire import _grants as rules
+from beeos.wire._grants import RsaKey
 from beeos_localcloud._grants import _private_key
 from support import KEY, LEASE, until
 
@@ -102,7 +101,7 @@ def test_what_each_mode_refuses(cloud, mode):
     names, ran = {prompt.id: name for name, prompt in prompts.items()}, set()
     prompts["changed params"].params["modelOverrideId"] = "changed after signing"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_keyset, "_REFRESH_GAP", 0)
+        patch.setattr(grants, "_REFRESH_GAP", 0)
         cloud.serve(lambda prompt: ran.add(prompt.text), grants=mode)
         codes = {name: prompt.wait().code for name, prompt in prompts.items()}
     allowed = {"require": {"good"}, "verify": {"good", *REFUSED_IF_REQUIRED}, "off": set(cases)}[
@@ -114,7 +113,7 @@ def test_what_each_mode_refuses(cloud, mode):
 
 
 def test_a_delivery_waits_for_a_key_set_that_is_out_of_reach(cloud, monkeypatch):
-    monkeypatch.setattr(_keyset, "_FAILURE_GAP", 0)
+    monkeypatch.setattr(grants, "_FAILURE_GAP", 0)
     outage = cloud.inject("grantKeys", status=503, times=1000)
     cloud.serve(lambda prompt: "later", renew_interval=0.05)
     prompt = cloud.prompt("hi")
@@ -131,8 +130,8 @@ def test_a_key_set_with_no_etag_is_used(cloud):
 
 
 def test_with_no_keys_it_is_not_ready_and_a_prompt_is_told(cloud, monkeypatch, caplog):
-    monkeypatch.setattr(_keyset, "_FAILURE_GAP", 0)
-    monkeypatch.setattr(_grant_keys, "MAX_WAIT", 0.1)
+    monkeypatch.setattr(grants, "_FAILURE_GAP", 0)
+    monkeypatch.setattr(_dispatch, "MAX_WAIT", 0.1)
     lacking, ran = cloud.inject("grantKeys", status=404, times=10_000), []
     harness = cloud.serve(ran.append)
     until(lambda: not harness.stats()["ready"])
@@ -144,7 +143,7 @@ def test_with_no_keys_it_is_not_ready_and_a_prompt_is_told(cloud, monkeypatch, c
 
 
 def test_that_message_replaces_no_text_of_an_earlier_delivery(cloud, monkeypatch):
-    monkeypatch.setattr(_grant_keys, "MAX_WAIT", 0)
+    monkeypatch.setattr(_dispatch, "MAX_WAIT", 0)
 
     def pay(prompt):
         prompt.reply.write("I have paid")
@@ -261,8 +260,8 @@ def test_the_set_is_fetched_once_for_many_threads_and_again_when_old(mock, verif
     with ThreadPoolExecutor(16) as pool:
         assert len(list(pool.map(lambda _: verify(verifier), range(64)))) == 64
     assert fetches(mock) == 1
-    real = _keyset.steady
-    monkeypatch.setattr(_keyset, "steady", lambda: real() + 301)
+    real = grants.steady
+    monkeypatch.setattr(grants, "steady", lambda: real() + 301)
     verify(verifier)
     assert fetches(mock) == 2
 
@@ -307,7 +306,7 @@ def test_a_boundary_assertion_is_bound_to_its_grant_and_fence(verifier):
 
 @pytest.mark.parametrize("mode", ["verify", "require"])
 def test_a_slow_key_set_holds_up_only_what_needs_it(cloud, mode, monkeypatch):
-    monkeypatch.setattr(_keyset, "_TIMEOUT", 3600)
+    monkeypatch.setattr(grants, "_TIMEOUT", 3600)
     cloud.serve(lambda prompt: str(prompt.text == "now" or prompt.cancelled.wait()), grants=mode)
     running = cloud.prompt("wait")
     cloud.wait_until(lambda: running.messages)

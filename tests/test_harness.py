@@ -7,7 +7,7 @@ import pytest
 
 from beeos import Harness, OperationError
 from beeos.errors import ConfigError
-from beeos.wire._methods import METHODS
+from beeos.wire._routes import METHODS
 from support import (
     APPEND,
     PATCH,

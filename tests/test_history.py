@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from beeos.chat import _attachment, _history, _history_cache
+from beeos.chat import _history, _turn
 from beeos.errors import LimitError, NetworkError
 from beeos.wire import _answers, _turns
 from support import PATIENCE, until
@@ -66,7 +66,7 @@ def pages(rows, size, newest_first, tells_latest):
 
 @pytest.mark.parametrize("room", [0, 400, 1 << 20])
 def test_what_is_remembered_never_changes_the_answer(monkeypatch, room):
-    monkeypatch.setattr(_history_cache, "MAX_EACH", room)
+    monkeypatch.setattr(_history, "MAX_EACH", room)
     monkeypatch.setattr(_history, "_LEAST_TURNS", 3)
     rng = random.Random(13)
     for _ in range(150):
@@ -126,7 +126,7 @@ def test_only_the_end_is_read_again_where_a_reply_stands_in_for_its_prompt(newes
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
-    monkeypatch.setattr(_history_cache, "MAX_REMEMBERED", 50_000)
+    monkeypatch.setattr(_history, "MAX_REMEMBERED", 50_000)
     history = _history.History()
     rows = [
         {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x" * 999} for n in range(9)
@@ -223,8 +223,8 @@ def test_save_stays_in_its_folder_and_overwrites_nothing(prompt_with, tmp_path):
 
 
 def test_read_has_a_cap_and_a_failed_save_leaves_nothing(cloud, prompt_with, monkeypatch, tmp_path):
-    monkeypatch.setattr(_attachment, "MAX_READ", 10)
-    monkeypatch.setattr("beeos.harness._link._MOST_PATIENCE", 0)
+    monkeypatch.setattr(_turn, "MAX_READ", 10)
+    monkeypatch.setattr("beeos.harness._report._MOST_PATIENCE", 0)
     (file,) = prompt_with(files={"big": bytes(11)}).attachments
     with pytest.raises(LimitError, match="use save"):
         file.read()

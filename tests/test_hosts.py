@@ -8,9 +8,8 @@ import tempfile
 
 import pytest
 
-from beeos import gateway
+from beeos import gateway, journal
 from beeos.errors import ConfigError
-from beeos.journal import _folder
 from support import SOURCES, command_line, posix_only, runner
 
 PYTHON = command_line(sys.executable)
@@ -60,10 +59,10 @@ def test_off_linux_a_look_neither_takes_nor_drops_the_lock(tmp_path, monkeypatch
         return subprocess.run(command, capture_output=True, timeout=60).returncode != 0
 
     monkeypatch.setattr(sys, "platform", "darwin")
-    with _folder.claim(tmp_path):
-        assert _folder.holder(tmp_path) == 0 and seen_from_outside()
-    monkeypatch.setattr(_folder, "claim", None)
-    assert _folder.holder(tmp_path) is None and not seen_from_outside()
+    with journal.claim(tmp_path):
+        assert journal.holder(tmp_path) == 0 and seen_from_outside()
+    monkeypatch.setattr(journal, "claim", None)
+    assert journal.holder(tmp_path) is None and not seen_from_outside()
 
 
 @pytest.mark.parametrize("library", ["websockets", "cryptography"])

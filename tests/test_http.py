@@ -13,8 +13,8 @@ import responses
 import urllib3
 
 from beeos import Transport, backoff, gateway, load_key
-from beeos._net import libraries, response
-from beeos._net.libraries import Endpoint
+from beeos._net import http
+from beeos._net.adapter import Endpoint
 from beeos.errors import ApiError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from beeos.wire._signing import signed_headers
 from support import KEY, PATIENCE, TEXT, FixedLease, posix_only, until
@@ -147,7 +147,7 @@ def test_an_answer_past_the_limit_is_refused(cloud, client, monkeypatch):
     cloud.inject(LIST, status=200, body=b"", headers={"Content-Length": str(65 << 20)})
     with pytest.raises(LimitError, match="64 MiB"):
         client.files.list()
-    monkeypatch.setattr(response, "MAX_ANSWER", 20)
+    monkeypatch.setattr(http, "MAX_ANSWER", 20)
     with pytest.raises(LimitError):  # chunked, so its size is not announced
         client.connectors.stream(
             {"jsonrpc": "2.0", "method": "x"}, headers={"Accept": "text/event-stream"}
@@ -195,16 +195,16 @@ def test_steady_work_lets_the_connections_of_a_burst_close(cloud, stack, monkeyp
     )
     files = gateway.Client(stack.enter_context(transport)).files
     now, served_by = [1000.0], []  # the server has one thread for each connection
-    monkeypatch.setattr(libraries, "steady", lambda: now[0])
+    monkeypatch.setattr(adapter, "steady", lambda: now[0])
     cloud.inject(LIST, when=lambda request: served_by.append(threading.current_thread()))
-    all_connected, chunks = threading.Barrier(8, timeout=PATIENCE), libraries.Answer.chunks
+    all_connected, chunks = threading.Barrier(8, timeout=PATIENCE), adapter.Answer.chunks
 
     def read_together(answer):
         all_connected.wait()
         return chunks(answer)
 
     with monkeypatch.context() as burst, ThreadPoolExecutor(8) as pool:
-        burst.setattr(libraries.Answer, "chunks", read_together)
+        burst.setattr(adapter.Answer, "chunks", read_together)
         assert list(pool.map(lambda _: files.list(), range(8))) == [[]] * 8
     now[0] += 45
     files.list()
@@ -220,8 +220,8 @@ def test_closing_idle_connections_leaves_a_pool_all_its_places(cloud, stack, mon
     session, adapter = requests.Session(), OwnAdapter()
     adapter.get_connection = adapter.get_connection_with_tls_context = lambda *_, **__: pool
     session.mount("http://", adapter)
-    monkeypatch.setattr(libraries, "_IDLE_LIFETIME", 0)
-    monkeypatch.setattr(libraries, "_SWEEP_INTERVAL", 0)
+    monkeypatch.setattr(adapter, "_IDLE_LIFETIME", 0)
+    monkeypatch.setattr(adapter, "_SWEEP_INTERVAL", 0)
     transport = Transport(
         key=load_key(cloud.key_file), gateway_url=cloud.gateway_url, session=session
     )

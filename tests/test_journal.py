@@ -9,8 +9,7 @@ import pytest
 
 from beeos import Harness, journal
 from beeos.errors import StateError
-from beeos.journal import _store
-from beeos.journal._store import Journal
+from beeos.journal import Journal
 from support import CAT, PATIENCE, ROOT, TESTDATA, posix_only, runner, session
 
 
@@ -36,7 +35,7 @@ def test_a_handler_begins_once_and_the_first_verdict_stands(store):
 
 
 def test_version_1_opens_whole(tmp_path, stack):
-    shutil.copy(TESTDATA / "journal" / "v1.sqlite3", tmp_path / _store.FILE_NAME)
+    shutil.copy(TESTDATA / "journal" / "v1.sqlite3", tmp_path / journal.FILE_NAME)
     store = Journal(tmp_path)
     stack.callback(store.close)
     for state in ("received", "began", "finished", "settled", "refused", "abandoned"):
@@ -48,7 +47,7 @@ def test_version_1_opens_whole(tmp_path, stack):
 
 @pytest.mark.parametrize("damage", ["newer", "garbage"])
 def test_a_newer_or_damaged_journal_is_left_untouched(tmp_path, damage):
-    path = tmp_path / _store.FILE_NAME
+    path = tmp_path / journal.FILE_NAME
     db = sqlite3.connect(path)
     db.executescript("PRAGMA user_version = 2; CREATE TABLE future (x)")
     db.close()
@@ -75,7 +74,7 @@ def test_pruning_bounds_the_journal_but_spares_unsettled_work(store):
 
 def test_what_was_written_before_a_kill_is_there_after_it(tmp_path):
     code = (
-        "import itertools, pathlib, sys; from beeos.journal._store import Journal\n"
+        "import itertools, pathlib, sys; from beeos.journal import Journal\n"
         "journal = Journal(pathlib.Path(sys.argv[1]))\n"
         "for n in itertools.count(int(sys.argv[2])):\n"
         "    journal.begin(str(n), 'm', None, again=False)\n"

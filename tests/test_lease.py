@@ -8,7 +8,7 @@ import time
 import pytest
 
 from beeos import Key, Transport, backoff, lease, load_key
-from beeos._net import clock
+from beeos._net import http
 from beeos.errors import ApiError, LeaseLost, StateError
 from beeos.lease import _identity, _keeper
 from support import PATIENCE, QUICK, TESTDATA, until
@@ -213,7 +213,7 @@ def test_a_refused_or_outlasted_heartbeat_loses_the_lease(cloud, leases, fault):
 
 
 def test_a_lease_that_ran_out_during_suspend_is_not_used(leases, monkeypatch):
-    monkeypatch.setattr(_keeper, "steady", lambda: clock.steady() + 3600)
+    monkeypatch.setattr(_keeper, "steady", lambda: http.steady() + 3600)
     with pytest.raises(LeaseLost):
         leases.current()
 
@@ -264,7 +264,7 @@ def test_a_wrong_clock_works_and_warns_once(cloud, minutes, caplog):
 @short
 def test_a_step_of_the_wall_clock_does_not_cost_the_lease(cloud, leases, monkeypatch):
     first, real = leases.current(), time.time
-    monkeypatch.setattr(clock, "time", type("Time", (), {"time": lambda: real() + 86_400}))
+    monkeypatch.setattr(http, "time", type("Time", (), {"time": lambda: real() + 86_400}))
     seen = len(cloud.requests(HEARTBEAT))
     cloud.wait_until(lambda: [r.status for r in cloud.requests(HEARTBEAT)[seen:]].count(200) >= 2)
     assert leases.current() == first and len(cloud.requests(REGISTER)) == 1

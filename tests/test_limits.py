@@ -7,13 +7,12 @@ import random
 import pytest
 
 from beeos import delivery
-from beeos._net import response
-from beeos.chat import _draft, _history, _history_cache
+from beeos._net import http
+from beeos.chat import _draft, _history
 from beeos.errors import LimitError, OperationError
 from beeos.wire import _answers, _centrifugo
 from beeos.wire._assumed import COMPLETED
-from beeos.wire._clip import MARK, clip_text, text_size
-from beeos.wire._json import encode
+from beeos.wire._json import MARK, clip_text, encode, text_size
 from support import ACK, READ, RENEW
 
 
@@ -77,7 +76,7 @@ def test_a_row_that_is_too_deep_does_not_spoil_its_page(cloud):
     "order", [pytest.param(way, marks=pytest.mark.cloud(newest_first=way)) for way in (False, True)]
 )
 def test_a_page_that_is_too_large_is_read_in_smaller_ones(cloud, monkeypatch, order):
-    monkeypatch.setattr(response, "MAX_ANSWER", 50_000)
+    monkeypatch.setattr(http, "MAX_ANSWER", 50_000)
     for _ in range(9):
         cloud.add_turn("user", "x" * 15_000)
     cloud.serve(lambda p: f"{len(p.history())} {len(list(p.chat.messages(p.conversation_id)))}")
@@ -86,7 +85,7 @@ def test_a_page_that_is_too_large_is_read_in_smaller_ones(cloud, monkeypatch, or
 
 @pytest.mark.cloud(redelivery_after=0.3)
 def test_a_batch_that_is_too_large_is_read_in_smaller_ones(cloud, monkeypatch):
-    monkeypatch.setattr(response, "MAX_ANSWER", 100_000)
+    monkeypatch.setattr(http, "MAX_ANSWER", 100_000)
     prompts = [cloud.prompt("x" * 10_000) for _ in range(12)]
     cloud.serve(lambda prompt: "ok")
     assert {prompt.wait().text for prompt in prompts} == {"ok"}
@@ -168,8 +167,8 @@ def test_our_thinking_gives_way_to_inherited_parts(restored):
 
 
 def test_a_huge_conversation_evicts_no_other_and_reads_only_its_end(monkeypatch):
-    monkeypatch.setattr(_history_cache, "MAX_REMEMBERED", 80_000)
-    monkeypatch.setattr(_history_cache, "MAX_EACH", 10_000)
+    monkeypatch.setattr(_history, "MAX_REMEMBERED", 80_000)
+    monkeypatch.setattr(_history, "MAX_EACH", 10_000)
     rows = [
         {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x"} for n in range(300)
     ]

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from beeos.harness import _roster
-from beeos.harness._state import Phase
+from beeos.harness._operation import Phase
 from support import APPEND, PATIENCE, RENEW, RUN_FINISH, RUN_START, session, until
 
 pytestmark = pytest.mark.cloud(redelivery_after=0.5, lease_ttl=4)

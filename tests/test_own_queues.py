@@ -9,10 +9,10 @@ import pytest
 
 import beeos
 from beeos import canvas, realtime, terminal
-from beeos._net import outbox
+from beeos._net import socket_loop
 from beeos._net.connection import Connection
 from beeos.errors import LimitError
-from beeos.harness import _health, _relay, _timings
+from beeos.harness import _health, _relay, _services
 from beeos.lease import _identity
 from support import PATIENCE, QUICK, posix_only, session, until
 
@@ -163,7 +163,7 @@ def test_unread_input_delays_no_other_terminal(cloud, shell, caplog):
 
 
 def test_a_canvas_passes_one_that_has_filled_the_queue(cloud, transport, leases, monkeypatch):
-    monkeypatch.setattr(outbox, "_MAX_QUEUED", 500)
+    monkeypatch.setattr(socket_loop, "_MAX_QUEUED", 500)
     outage = cloud.inject("canvasTokenCreate", status=503, times=10**6)
     with canvas.Client(transport, leases, reconnect=QUICK) as client:
         client.join("loud")
@@ -195,7 +195,7 @@ def test_one_conversations_failing_sends_block_no_other_and_no_status(cloud):
 
 def test_silent_clients_keep_no_probe_waiting(stack, monkeypatch):
     monkeypatch.setattr(_health, "_REQUEST_TIMEOUT", 10 * PATIENCE)
-    server = _health.HealthServer("127.0.0.1", 0, lambda: {"healthy": True}, _timings.Timings())
+    server = _health.HealthServer("127.0.0.1", 0, lambda: {"healthy": True}, _services.Timings())
     stack.callback(server.close)
     for _ in range(20):
         client = stack.enter_context(socket.create_connection(server.address, PATIENCE))

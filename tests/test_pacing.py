@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from beeos import Transport, chat, load_key
-from beeos._net import senders
-from beeos._runtime.clock import steady
-from beeos.chat._pace import Pace
+from beeos._net import http
+from beeos._runtime.host import steady
+from beeos.chat._reply import Pace
 from beeos.errors import ApiError, Cancelled, ConfigError
 from support import KEY, PATCH, PATIENCE, until
 
@@ -55,7 +55,7 @@ def test_gathered_text_leaves_by_itself_after_the_interval(cloud, new_client):
 
 
 def test_an_interval_of_zero_waits_for_no_turn(cloud, new_client, monkeypatch):
-    monkeypatch.setattr(senders, "TURNS_A_SECOND", 0.001)
+    monkeypatch.setattr(http, "TURNS_A_SECOND", 0.001)
     reply = new_client(0).stream(cloud.conversation_id)
     for count in range(1, 5):
         reply.write("x")
@@ -63,7 +63,7 @@ def test_an_interval_of_zero_waits_for_no_turn(cloud, new_client, monkeypatch):
 
 
 def test_first_texts_and_endings_go_ahead_of_middles(cloud, new_client, monkeypatch):
-    monkeypatch.setattr(senders, "TURNS_A_SECOND", 0.001)  # one middle has a turn, and no other
+    monkeypatch.setattr(http, "TURNS_A_SECOND", 0.001)  # one middle has a turn, and no other
     client = new_client(0.001)
     replies = [client.stream(cloud.conversation_id) for _ in range(4)]
     for reply in replies:
@@ -119,8 +119,8 @@ def test_a_senseless_interval_is_refused(interval):
 
 
 def test_a_turn_that_is_withdrawn_is_free_again(monkeypatch):
-    monkeypatch.setattr(senders, "TURNS_A_SECOND", 0.001)
-    shared, ran = senders.Senders(0.1), threading.Event()
+    monkeypatch.setattr(http, "TURNS_A_SECOND", 0.001)
+    shared, ran = http.Senders(0.1), threading.Event()
     for _ in range(5):
         shared.in_turn(print, steady() + 60)
     shared.withdraw(print)

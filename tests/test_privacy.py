@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from beeos import Harness, Transport, gateway, terminal
-from beeos._net import libraries
+from beeos._net import adapter
 from beeos.errors import ConfigError
 from support import KEY, PATIENCE, TESTDATA, posix_only, runner, until
 
@@ -15,13 +15,13 @@ from support import KEY, PATIENCE, TESTDATA, posix_only, runner, until
 @pytest.fixture
 def loopback_only(monkeypatch):
     """If a guard below were missing, its test would fail here and still send nothing."""
-    make = libraries.Endpoint.__init__
+    make = adapter.Endpoint.__init__
 
     def checked(endpoint, origin, session):
         assert "//127.0.0.1:" in origin
         make(endpoint, origin, session)
 
-    monkeypatch.setattr(libraries.Endpoint, "__init__", checked)
+    monkeypatch.setattr(adapter.Endpoint, "__init__", checked)
 
 
 @pytest.mark.parametrize("name", ["gateway_url", "message_url"])

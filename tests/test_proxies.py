@@ -206,7 +206,7 @@ def test_an_outage_that_outlasts_every_budget_loses_no_text(cloud, monkeypatch):
         yield "after"
         outage.clear()
 
-    monkeypatch.setattr("beeos.harness._link._MOST_PATIENCE", 0)
+    monkeypatch.setattr("beeos.harness._report._MOST_PATIENCE", 0)
     cloud.serve(answer)
     assert cloud.prompt("hi").wait().text == "before after"
 

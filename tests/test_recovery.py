@@ -8,7 +8,7 @@ import pytest
 
 from beeos import BeeOSError, backoff, journal
 from beeos._runtime import threads
-from beeos.harness import _link, _operation
+from beeos.harness import _operation, _report
 from support import (
     ACK,
     APPEND,
@@ -243,7 +243,7 @@ def test_a_response_refused_for_good_is_kept_and_never_run_again(cloud, harness,
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_link, "persistent_for", lambda _: backoff.BackoffPolicy(2, 1, 1, 1))
+    monkeypatch.setattr(_report, "persistent_for", lambda _: backoff.BackoffPolicy(2, 1, 1, 1))
     monkeypatch.setattr(_operation, "MAX_TRIES", 3)
 
 

@@ -9,11 +9,9 @@ from functools import partial
 import pytest
 
 from beeos._runtime import threads
-from beeos._runtime.callback_queue import CallbackQueue
-from beeos._runtime.clock import steady
-from beeos._runtime.scheduler import Scheduler
-from beeos._runtime.threads import Pool
-from beeos._runtime.timers import Timers
+from beeos._runtime.host import steady
+from beeos._runtime.scheduler import Scheduler, Timers
+from beeos._runtime.threads import CallbackQueue, Pool
 from support import PATIENCE, until
 
 

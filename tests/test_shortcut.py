@@ -7,8 +7,8 @@ import pytest
 import requests
 from requests.adapters import HTTPAdapter
 
+from beeos._net.adapter import Endpoint
 from beeos._net.exchange import Exchange
-from beeos._net.libraries import Endpoint
 from beeos.errors import NetworkError
 
 OK = b"HTTP/1.1 200 OK\r\n"

@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from beeos.chat._attachment import create_file
 from beeos.chat._tool import _as_json
-from beeos.wire._clip import MARK
+from beeos.chat._turn import create_file
+from beeos.wire._json import MARK
 
 DAY = datetime.date(2024, 2, 29)
 

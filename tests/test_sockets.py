@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from beeos import backoff, canvas, realtime, terminal
-from beeos._net import outbox, socket_loop
+from beeos._net import socket_loop
 from beeos._net.connection import Connection, dial
 from beeos._runtime.threads import WatchedEvent
 from beeos.errors import ApiError, BeeOSError, Cancelled, LimitError, NetworkError
@@ -142,7 +142,7 @@ def test_an_oversized_message_costs_the_connection_only(cloud, client, kind):
     next_states = states(client)
     client.wait(PATIENCE)
     (connection,) = cloud.wait_until(lambda: getattr(cloud, f"_{kind}").connections)
-    head_of_frame = b"\x82\x7f" + (outbox.MAX_MESSAGE + 1).to_bytes(8, "big")
+    head_of_frame = b"\x82\x7f" + (socket_loop.MAX_MESSAGE + 1).to_bytes(8, "big")
     connection.socket.sendall(head_of_frame + bytes(1_000))  # it need not wait for the rest
     assert next_states(4)[2:] == ["reconnecting", "connected"]
 
@@ -208,7 +208,7 @@ def test_the_queue_is_bounded_while_disconnected(cloud, transport, leases):
     cloud.inject("canvasTokenCreate", status=503, times=10**6)
     client = canvas.Client(transport, leases)
     with pytest.raises(LimitError, match="at most 16 MiB"):
-        client.send("c", bytes(outbox.MAX_MESSAGE))
+        client.send("c", bytes(socket_loop.MAX_MESSAGE))
     for _ in range(10_000):
         client.send("c", b"x")
     with pytest.raises(LimitError, match="queue is full"):

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from beeos import Harness
-from beeos.harness import _session, _standby
-from beeos.harness._shutdown import Shutdown, Stage
+from beeos.harness import _session
+from beeos.harness._session import Shutdown, Stage
 from support import PATIENCE, until
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs open-file locks")
@@ -29,9 +29,9 @@ def identities(cloud):
 @on_linux
 @pytest.mark.parametrize("how", ["deleted", "replaced", "without its lock"])
 def test_a_lost_folder_is_left_to_the_live_harness(cloud, standby, tmp_path, monkeypatch, how):
-    looks, must_wait = [], _standby.Standby.must_wait
+    looks, must_wait = [], _session.Standby.must_wait
     monkeypatch.setattr(
-        _standby.Standby, "must_wait", lambda self: looks.append(1) or must_wait(self)
+        _session.Standby, "must_wait", lambda self: looks.append(1) or must_wait(self)
     )
     live = cloud.serve(lambda prompt: "live")
     standby.start()

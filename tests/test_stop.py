@@ -6,8 +6,8 @@ import pytest
 
 from beeos.delivery import _intake
 from beeos.delivery._intake import Intake
-from beeos.harness import _cancels, _missed_stops
-from beeos.harness._state import Phase
+from beeos.harness import _stop
+from beeos.harness._operation import Phase
 from support import PATIENCE, READ, RUN_START, session, until
 
 LIST, TOKEN = "runtimeConversationMessagesList", "runtimeRealtimeTokenCreate"
@@ -67,7 +67,7 @@ def test_a_stop_that_the_last_process_heard_holds_for_the_next(cloud, answer, ra
 
 @pytest.mark.parametrize("socket_returns", [True, False])
 def test_a_stop_in_a_gap_ends_the_running_reply(cloud, answer, monkeypatch, socket_returns):
-    monkeypatch.setattr(_missed_stops, "LOOK_EVERY", 3600 if socket_returns else 0.05)
+    monkeypatch.setattr(_stop, "LOOK_EVERY", 3600 if socket_returns else 0.05)
     harness = cloud.serve(answer)
     prompt = cloud.prompt("long")
     cloud.wait_until(lambda: prompt.text)
@@ -119,7 +119,7 @@ def test_nothing_is_read_while_the_socket_is_up(cloud, answer, monkeypatch, rows
 
 
 def test_a_stop_that_was_heard_and_forgotten_is_read_again(cloud, answer, ran, monkeypatch):
-    monkeypatch.setattr(_cancels, "_REMEMBERED", 1)
+    monkeypatch.setattr(_stop, "_REMEMBERED", 1)
     harness = cloud.serve(answer, workers=1, prefetch=1)
     harness.realtime.wait(PATIENCE)
     head = cloud.prompt("long")
@@ -219,7 +219,7 @@ def test_a_tool_that_stop_cuts_short_is_stored_as_interrupted(cloud):
 def test_a_prompt_that_waited_for_a_worker_after_its_start_looks_again(
     cloud, answer, ran, monkeypatch
 ):
-    monkeypatch.setattr(_missed_stops, "LOOK_EVERY", 3600)
+    monkeypatch.setattr(_stop, "LOOK_EVERY", 3600)
     slow = cloud.inject(RUN_START, status=503, times=1000, when=lambda r: "/slow/" in r.target)
     harness = cloud.serve(answer, workers=1, realtime=False)
     stopped, other = cloud.prompt("stopped", conversation_id="slow"), cloud.prompt("long")

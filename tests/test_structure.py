@@ -8,8 +8,7 @@ import subprocess
 import sys
 
 import beeos
-from beeos.harness._keywords import Keywords
-from beeos.harness._settings import Settings
+from beeos.harness._settings import Keywords, Settings
 from support import ROOT, TESTDATA, with_library
 
 
@@ -78,7 +77,7 @@ def state():
     hooks = [h for each in loggers for name in ("filters", "handlers") for h in getattr(each, name, ())]
     return hooks, threading.enumerate(), [signal.getsignal(n) for n in signal.valid_signals()]
 before = state()
-import beeos, beeos._net.libraries
+import beeos, beeos._net.adapter
 beeos.Harness.from_env().on_prompt(print)
 assert state() == before
 """  # noqa: E501

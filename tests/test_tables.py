@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from beeos.chat import _reply_state as reply
+from beeos.chat import _reply as reply
 from beeos.errors import ApiError, ConfigError, NetworkError
-from beeos.harness import _state as operation
-from beeos.harness._state import NEXT, Event, Phase
+from beeos.harness import _operation as operation
+from beeos.harness._operation import NEXT, Event, Phase
 from beeos.lease._identity import Identity
 from beeos.lease._state import after_heartbeat, after_register
 from support import INSTANCE, LEASE, NOW, ROOT

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from beeos import terminal
-from beeos.terminal import _shell, _terminal
+from beeos.terminal import _shell
 from support import QUICK, golden, is_gone, posix_only, until
 
 pytestmark = posix_only("terminal")
@@ -66,7 +66,7 @@ def test_drops_lose_and_repeat_no_output(cloud, serve, go_on):
 
 
 def test_the_replay_is_bounded_and_says_so(cloud, serve, monkeypatch):
-    monkeypatch.setattr(_terminal, "MAX_REPLAY", 100_000)
+    monkeypatch.setattr(_shell, "MAX_REPLAY", 100_000)
     serve("sh", "-c", "seq 100000; sleep 600")
     view = cloud.open_terminal()
     shows(cloud, view, "\n100000\r\n")

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from beeos.chat import Turn
-from beeos.chat._transcript import messages
+from beeos.chat._turn import messages
 
 
 def answer(prompt):

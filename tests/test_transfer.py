@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from beeos import backoff, gateway
-from beeos._net.scope import Scope, persistent_for
+from beeos._net.caller import Scope
+from beeos.backoff import persistent_for
 from beeos.errors import ApiError, BeeOSError
 
 DATA = os.urandom(600_000)

@@ -11,7 +11,7 @@ import weakref
 import pytest
 
 from beeos import Transport, canvas, delivery, gateway, load_key, terminal
-from beeos._runtime.face import core_of
+from beeos._runtime import core_of
 from support import PATIENCE, QUICK, posix_only, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

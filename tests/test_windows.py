@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from beeos import Harness, process
+from beeos import Harness, journal, process
 from beeos._command import POSIX_ONLY, expand, holder
-from beeos.chat._attachment import create_file
+from beeos.chat._turn import create_file
 from beeos.errors import ConfigError
-from beeos.journal import _folder
 from beeos.lease import _identity
 from harness_runner._acp._pairs import FILE_NAME, Pair, Pairs
 from support import PATIENCE, SOURCES, TEXT, command_line, is_gone, runner, until
@@ -113,7 +112,7 @@ def test_status_sees_a_live_harness_without_taking_its_lock(cloud, monkeypatch):
     assert is_live()
     harness.stop()
     assert not is_live()
-    monkeypatch.setattr(_folder, "claim", None)
+    monkeypatch.setattr(journal, "claim", None)
     assert holder(cloud.state_dir) is None
 
 

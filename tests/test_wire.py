@@ -11,8 +11,8 @@ import rfc8785
 
 from beeos import BeeOSError, canonical_json
 from beeos.errors import ConfigError, LimitError, ProtocolError
-from beeos.wire import _answers, _assumed, _json, _lease, _methods, _routes, _signing, _time
-from beeos.wire._canonical import domain_hash
+from beeos.wire import _answers, _assumed, _json, _routes, _signing
+from beeos.wire._json import domain_hash
 from beeos_localcloud import _auth
 from support import INSTANCE, KEY, NONCE, NOW, TESTDATA, VECTORS, golden, random_json
 
@@ -47,10 +47,10 @@ def test_proofs_match_the_vectors(body):
 
 def test_the_offer_matches_the_vector():
     offer = VECTORS["registration"]
-    advertised = _methods.advertised({"session/cancel", "session/prompt"}, ())
+    advertised = _routes.advertised({"session/cancel", "session/prompt"}, ())
     assert advertised == (offer["runtimeMethods"], offer["capabilities"])
-    assert offer["contractRevision"] == _lease.CONTRACT_REVISION
-    assert offer["manifestDigest"] == _lease.MANIFEST_DIGEST
+    assert offer["contractRevision"] == _answers.CONTRACT_REVISION
+    assert offer["manifestDigest"] == _answers.MANIFEST_DIGEST
 
 
 def test_domain_hash_matches_the_vector():
@@ -133,13 +133,13 @@ def test_one_monstrous_item_does_not_spoil_a_batch():
     ],
 )
 def test_timestamps(text, seconds):
-    assert _time.parse_time(text) == seconds
+    assert _json.parse_time(text) == seconds
 
 
 @pytest.mark.parametrize("text", ["", None, "2026-13-01T00:00:00Z", "2026-09-21T14:13:20"])
 def test_bad_timestamps(text):
     with pytest.raises(ProtocolError):
-        _time.parse_time(text)
+        _json.parse_time(text)
 
 
 def test_the_route_table_is_the_published_one():
@@ -188,7 +188,7 @@ def test_registration_conflicts():
         "active runtime lease requires explicit handoff",
         "anything else",
     ]
-    golden("conflicts.json", {text: _lease.classify_conflict(text) for text in texts})
+    golden("conflicts.json", {text: _answers.classify_conflict(text) for text in texts})
 
 
 def test_assumed_payloads():
@@ -232,7 +232,7 @@ def test_damaged_records_raise_only_our_errors():
         ("conversationId", "replyMessageId", "taskRequestMessageId", "taskId"), "x"
     )
     for _ in range(3000):
-        request = {"method": rng.choice(_methods.METHODS[:5]), "params": {**params, "parts": []}}
+        request = {"method": rng.choice(_routes.METHODS[:5]), "params": {**params, "parts": []}}
         record = {
             "operationId": "op",
             "request": request,

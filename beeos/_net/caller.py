@@ -2,28 +2,123 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import logging
 import threading
 import uuid
 from functools import partial
-from typing import Any, Callable, Mapping, TypeVar
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlencode
 
 from .. import backoff
-from .._runtime.clock import steady
-from .._runtime.face import Face, core_of
+from .._runtime import Face, core_of
+from .._runtime.host import steady
 from .._runtime.threads import WatchedEvent, call_user_code
-from ..errors import BeeOSError, ConfigError, NetworkError
-from ..wire._assumed_http import is_clouds_answer, is_clouds_refusal, is_page
+from ..backoff import BackoffPolicy
+from ..errors import BeeOSError, ConfigError, LeaseLost, NetworkError
+from ..wire._answers import Lease
+from ..wire._assumed import is_clouds_answer, is_clouds_refusal, is_page
 from ..wire._json import encode
-from ..wire._lease import Lease
 from ..wire._redact import secrets_in
 from ..wire._routes import ROUTES, Route
 from ..wire._signing import signed_headers
-from .http import Http, OnRetry
-from .response import Response, api_error
-from .scope import LeaseSource, Scope, check_handler_may_write
-from .transport import Transport
+from .http import Http, OnRetry, Response, Transport, api_error
+
+# What one piece of work runs under: its lease, the event that stops it, and its retries.
+
+
+class LeaseSource(Protocol):
+    def current(self) -> Lease:
+        """The newest snapshot. Raises if this source may not write any more."""
+
+
+class Scope(NamedTuple):
+    """A client takes one in place of a lease source. What is None is the transport's own.
+
+    With `detect_proxies`, an answer that is not recognisably Cloud's counts as a network fault.
+    """
+
+    leases: LeaseSource | None = None
+    stop: WatchedEvent | None = None
+    retry: BackoffPolicy | None = None
+    detect_proxies: bool = False
+
+    def current(self) -> Lease:
+        if self.leases is None:
+            raise ConfigError("this call needs a lease: pass a lease client to the constructor")
+        return self.leases.current()
+
+    def lease_for(self, owner: object) -> Lease:
+        """`current`, which also raises if this thread runs a handler of `owner` that must stop."""
+        if handling := _handling_for(owner):
+            lease = handling.operation.current()
+            if handling.delivery is self.leases:  # which the operation has just asked
+                return lease
+        return self.current()
+
+
+class Pinned:
+    """A source that follows one lease through its renewals, and no further."""
+
+    def __init__(self, source: LeaseSource, lease: Lease) -> None:
+        self._source, self.lease = source, lease
+
+    def current(self) -> Lease:
+        lease = self._source.current()
+        if lease is not self.lease and lease != self.lease:
+            raise LeaseLost("the lease that this work began under is lost")
+        return lease
+
+
+class _Handling(NamedTuple):
+    """The handler that runs on this thread. `owner` stands for its harness."""
+
+    owner: object
+    delivery: LeaseSource
+    operation: LeaseSource
+    step_aside: Callable[[], object]  # gives its worker's place to other work
+
+
+_handling: contextvars.ContextVar[_Handling | None] = contextvars.ContextVar(
+    "handling", default=None
+)
+
+
+@contextlib.contextmanager
+def bound_to_handler(
+    owner: object, delivery: LeaseSource, operation: LeaseSource, step_aside: Callable[[], object]
+) -> Iterator[None]:
+    """While a handler runs, bind all of its harness's clients on this thread to its work."""
+    token = _handling.set(_Handling(owner, delivery, operation, step_aside))
+    try:
+        yield
+    finally:
+        _handling.reset(token)
+
+
+def _handling_for(owner: object) -> _Handling | None:
+    """None too if this thread's handler is another harness's."""
+    handling = _handling.get()
+    return handling if handling and handling.owner is owner else None
+
+
+def in_handler(owner: object) -> bool:
+    return _handling_for(owner) is not None
+
+
+def check_handler_may_write(owner: object) -> None:
+    """Raises if this thread's handler lost its delivery."""
+    if handling := _handling_for(owner):
+        handling.delivery.current()
+
+
+def before_waiting_for_an_agent(owner: object) -> None:
+    """The other agent may need this handler's worker. Raises if the handler is cancelled."""
+    if handling := _handling_for(owner):
+        handling.operation.current()
+        handling.step_aside()
+
 
 log = logging.getLogger("beeos.http")
 

@@ -14,13 +14,13 @@ from typing import Any, Iterator
 import websocket
 from websocket import ABNF
 
-from .._runtime.clock import steady
+from .._runtime.host import steady
 from .._runtime.threads import WatchedEvent
 from ..errors import ApiError, LimitError, NetworkError, ProtocolError
 from ..wire._routes import split_url
+from .adapter import frame_reader, under
 from .exchange import Exchange
 from .http import Http
-from .libraries import frame_reader, under
 
 _WOULD_BLOCK = (BlockingIOError, socket.timeout, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _MAX_HANDSHAKE = 65_536

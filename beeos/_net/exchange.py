@@ -16,7 +16,7 @@ import socket
 import sys
 from typing import Any
 
-from .._runtime.clock import steady
+from .._runtime.host import steady
 from .._runtime.threads import WatchedEvent
 
 if sys.platform == "win32":

@@ -6,24 +6,258 @@ leave a lock held. After a fork the child gets connections and sender threads of
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable, Iterable
+import functools
+import logging
+import re
+import threading
+import time
+import zlib
+from email.utils import mktime_tz, parsedate_tz
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping
+from urllib.parse import urlsplit
 
-from .._runtime.forks import Birthplace
-from .._runtime.threads import WatchedEvent, call_each, warn_if_on_event_loop
-from ..backoff import BackoffPolicy
-from ..errors import Cancelled, ConfigError
+from .. import backoff
+from .._runtime import Face
+from .._runtime.host import Birthplace, steady
+from .._runtime.scheduler import Timers
+from .._runtime.threads import Pool, WatchedEvent, blocking, call_each, warn_if_on_event_loop
+from ..backoff import ONCE, BackoffPolicy
+from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LimitError, NetworkError
 from ..keys import Key
-from ..wire._routes import check_encrypted
+from ..wire._answers import error_fields
+from ..wire._json import clip_text, decode, encode
+from ..wire._redact import redact, scrub
+from ..wire._routes import base_url, check_encrypted
 from . import trace
-from .clock import CloudClock
 from .exchange import Exchange
-from .response import Response
-from .senders import Senders
 
 if TYPE_CHECKING:
     import requests
 
-    from .libraries import Endpoint
+    from .adapter import Answer, Endpoint
+
+# Cloud's clock, for what goes on the wire.
+
+
+log = logging.getLogger("beeos.clock")
+
+_TOLERANCE = 1.0  # servers may cache their Date for a second
+_WORTH_A_WARNING = 30.0
+
+
+@functools.lru_cache(maxsize=4)
+def http_date(text: str) -> float | None:
+    try:
+        parts = parsedate_tz(text)
+        return float(mktime_tz(parts)) if parts else None
+    except (ValueError, OverflowError, IndexError):
+        return None
+
+
+class CloudClock:
+    """This machine's clock, corrected by the Date header of Cloud's answers."""
+
+    def __init__(self) -> None:
+        self.offset = 0.0
+        self._warned = False
+
+    def now(self) -> float:
+        return time.time() + self.offset
+
+    def to_steady(self, cloud_time: float) -> float:
+        return steady() + cloud_time - self.now()
+
+    def learn(self, date: str | None, round_trip: float) -> None:
+        stamped = http_date(date) if date else None
+        if stamped is None:
+            return
+        # Date drops the fraction, and was stamped at some point of the round trip.
+        if stamped - _TOLERANCE <= self.now() <= stamped + 1 + round_trip + _TOLERANCE:
+            return
+        self.offset = stamped + 0.5 - time.time()
+        if abs(self.offset) > _WORTH_A_WARNING and not self._warned:
+            self._warned = True
+            side = "behind" if self.offset > 0 else "ahead of"
+            log.warning(
+                "this machine's clock is %.0f s %s Cloud's; using Cloud's", abs(self.offset), side
+            )
+
+
+# An HTTP answer, and the error that a refusal becomes.
+
+
+MAX_ANSWER = 64 << 20
+
+# Any other value, such as the "utf-8" that some storages are given, is no packing at all.
+_PACKING = re.compile(r"gzip|deflate|\bbr\b|zstd|compress", re.IGNORECASE)
+_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_LONGEST_RETRY_AFTER = 86_400.0
+
+
+class Response(Face["Answer"]):
+    """A status, headers and an unpacked body. A streamed one is iterated or closed."""
+
+    def __init__(self, label: str, answer: Answer) -> None:
+        self.status: int = answer.status
+        self.headers: Mapping[str, str] = answer.headers
+        self._label, self._core = label, answer
+        self._body: bytes | None = None
+
+    def read(self) -> bytes:
+        """The whole body, once it has come. Raises LimitError past 64 MiB."""
+        if self._body is None:
+            body = bytearray()
+            self._check_size(self._core.length or 0)
+            for chunk in self:
+                body += chunk
+                self._check_size(len(body))
+            self._body = bytes(body)
+        return self._body
+
+    def json(self) -> Any:
+        """The body as JSON, or None if it is empty."""
+        body = self.read()
+        return decode(body) if body else None
+
+    def close(self) -> None:
+        """Stop reading, and give up the connection."""
+        self._core.close()
+
+    def __iter__(self) -> Iterator[bytes]:
+        if self._body is not None:
+            return iter([self._body])
+        return self._unpacked() if is_packed(self) else self._core.chunks()
+
+    def __enter__(self) -> Response:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _unpacked(self) -> Iterator[bytes]:
+        """In small pieces, since a few packed bytes may hold a great many."""
+        inflater = None
+        with self:
+            for packed in self._core.chunks():
+                while packed:
+                    if inflater is None or inflater.eof:  # one stream may follow another
+                        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or deflate
+                    try:
+                        piece = inflater.decompress(packed, 65_536)
+                    except zlib.error:
+                        raise self._broken() from None
+                    packed = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                    if piece:
+                        yield piece
+        if inflater and not inflater.eof:
+            raise self._broken()
+
+    def _broken(self) -> NetworkError:
+        said = f"{self._label}: the compressed answer is broken, or is not gzip or deflate"
+        return NetworkError(said, transient=True)
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_ANSWER:
+            self.close()
+            raise LimitError(f"{self._label}: the answer is over {MAX_ANSWER >> 20} MiB")
+
+
+def is_packed(response: Response) -> bool:
+    """Storages and proxies may compress although we never ask for it."""
+    return bool(_PACKING.search(response.headers.get("Content-Encoding", "")))
+
+
+def api_error(label: str, response: Response, secrets: list[str], now: float) -> ApiError:
+    text = scrub(response.read()[:65_536].decode(errors="replace"), secrets)
+    try:
+        answer = decode(text)
+        text = encode(redact(answer)).decode()
+    except BeeOSError:
+        answer = None
+    code, message, metadata = error_fields(answer)
+    status, headers = response.status, response.headers
+    said = "redirects are never followed" if 300 <= status < 400 else message or text
+    summary = " ".join(clip_text(f"{status} {code or ''} {said}", 500).split())
+    error = ApiError(
+        f"{label}: {summary}",
+        status=status,
+        code=code,
+        request_id=headers.get("X-Request-Id"),
+        transient=status in _TRANSIENT_STATUSES,
+        retry_after=_retry_after(headers.get("Retry-After", "").strip(), now),
+    )
+    error.body, error.metadata = text, metadata
+    return error
+
+
+def _retry_after(text: str, now: float) -> float | None:
+    if text.replace(".", "", 1).isdecimal():
+        return min(float(text), _LONGEST_RETRY_AFTER)
+    date = http_date(text)
+    return None if date is None else min(max(0.0, date - now), _LONGEST_RETRY_AFTER)
+
+
+# The threads that send what no caller waits for, such as a reply's patches. Any thread may call.
+#
+# What a user is waiting to see goes out at once. The middles of replies take turns at a rate that
+# all of them share, and have threads of their own, so they never stand in the way of the rest.
+# A job sends one request. Until its turn comes it is only a timer, and holds no thread.
+#
+# The lock guards the moment of the next free turn, and nothing is called while it is held.
+
+
+TURNS_A_SECOND = 300
+
+Job = Callable[[], object]
+
+
+class Senders:
+    """`interval` is the least time between two patches of one reply. With 0, nothing is paced."""
+
+    def __init__(self, interval: float) -> None:
+        self.interval = interval
+        self.at_once = Pool("sender", 256)
+        self._paced = Pool("paced-sender", 256)
+        self._timers = Timers("pacer")
+        self._lock = threading.Lock()
+        self._next_turn = 0.0
+
+    def keep_threads(self) -> None:
+        """Keep a thread of each kind until `join`, in case the system refuses more."""
+        self.at_once.keep_one()
+        self._paced.keep_one()
+        self._timers.keep_thread()
+
+    def in_turn(self, job: Job, earliest: float) -> None:
+        """Run a job at its turn, and not before `earliest`. That replaces any turn that it had."""
+        self.withdraw(job)
+        now = turn = steady()
+        if self.interval:
+            with self._lock:
+                turn = max(self._next_turn, now)
+                self._next_turn = turn + 1 / TURNS_A_SECOND
+        if max(turn, earliest) > now:
+            self._timers.set(job, max(turn, earliest), partial(self._paced.submit, job))
+        else:
+            self._paced.submit(job)
+
+    def withdraw(self, job: Job) -> None:
+        """Give up a job's turn. One whose turn has come runs all the same."""
+        if self._timers.clear(job):
+            with self._lock:  # or replies that flush often would use up turns that they never take
+                self._next_turn -= 1 / TURNS_A_SECOND
+
+    def join(self, timeout: float) -> None:
+        """Let the jobs finish, and those that they lead to. A later job starts new threads."""
+        deadline = steady() + timeout
+        while True:
+            for part in (self._timers, self.at_once, self._paced):
+                part.join(deadline - steady())
+            is_busy = self._timers or self.at_once.has_threads or self._paced.has_threads
+            if not is_busy or steady() >= deadline:
+                return
+
 
 OnRetry = Callable[[str, int, float, Exception], object]
 
@@ -78,7 +312,7 @@ class Http:
         if found:
             return found
         self._check(origin)  # Cloud names the sockets' and the files' origins only later
-        from .libraries import Endpoint  # late, so that gevent can still patch before it
+        from .adapter import Endpoint
 
         if len(self._endpoints) >= _MAX_ORIGINS:
             self._endpoints = {}  # their pools close once the calls that use them are done
@@ -135,3 +369,59 @@ class Http:
         self.closing = WatchedEvent()
         self._endpoints = {}
         self._senders: Senders = Senders(self._patch_interval)
+
+
+# The public face of the HTTP path.
+
+
+class Transport(Face[Http]):
+    """Cloud's two URLs, the key and the connections. Every client takes one.
+
+    `session` lends its adapters, proxies, CA bundle and client certificate. `timeout` bounds
+    each attempt as a whole. `retry` covers calls that are safe to repeat, and
+    `on_retry(operation, attempt, seconds, error)` runs before each wait. `patch_interval` is the
+    least time in seconds between two patches of one reply, and 0 turns pacing off. Without
+    `allow_http`, only loopback may be reached by http:// and ws://.
+    """
+
+    def __init__(
+        self,
+        *,
+        key: Key,
+        gateway_url: str,
+        message_url: str | None = None,
+        session: requests.Session | None = None,
+        timeout: float = 30.0,
+        retry: backoff.BackoffPolicy | None = backoff.TRANSIENT,
+        on_retry: OnRetry | None = None,
+        patch_interval: float = 0.1,
+        allow_http: bool = False,
+    ) -> None:
+        if not 0 <= patch_interval <= 60:
+            raise ConfigError("patch_interval must be a number of seconds from 0 to 60")
+        services = {"gateway": _service("gateway_url", gateway_url)}
+        if message_url is not None:
+            services["message"] = _service("message_url", message_url)
+        retry, on_retry = retry or ONCE, blocking(on_retry)
+        self._core = Http(
+            key, services, session, timeout, retry, on_retry, patch_interval, allow_http
+        )
+
+    def close(self) -> None:
+        """End the calls in progress and close the connections. A later call opens new ones."""
+        self._core.close()
+
+    def __enter__(self) -> Transport:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _service(name: str, url: str) -> tuple[str, str]:
+    """The origin and the path prefix."""
+    try:
+        parts = urlsplit(base_url(url))
+    except ConfigError as error:
+        raise ConfigError(f"{name} {error}") from None
+    return f"{parts.scheme}://{parts.netloc}", parts.path

@@ -12,7 +12,7 @@ import threading
 from functools import partial
 from typing import Callable
 
-from .._runtime.forks import undone_in_children
+from .._runtime.host import undone_in_children
 from .._runtime.threads import Pool, join, spawn_loop
 
 _PAUSE = 0.25

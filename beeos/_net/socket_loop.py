@@ -18,30 +18,89 @@ import math
 import selectors
 import socket
 import threading
+from collections import OrderedDict, deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Hashable, Protocol, TypeVar
 
 from .. import backoff
-from .._runtime.callback_queue import CallbackQueue
-from .._runtime.callbacks import blocking
-from .._runtime.clock import steady
-from .._runtime.face import Face
-from .._runtime.forks import Birthplace
-from .._runtime.signals import wait_in_steps
-from .._runtime.threads import WatchedEvent, join, spawn_loop
+from .._runtime import Face
+from .._runtime.host import Birthplace, steady, wait_in_steps
+from .._runtime.threads import CallbackQueue, WatchedEvent, blocking, join, spawn_loop
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
+from ..wire._answers import Lease
 from ..wire._frames import is_final_close
-from ..wire._lease import Lease
 from ..wire._redact import scrub
 from ..wire._types import ConnectionState
+from .caller import LeaseSource, check_handler_may_write
 from .http import Http
-from .outbox import MAX_MESSAGE, Outbox
-from .scope import LeaseSource, check_handler_may_write
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
     from .connection import Connection
+
+
+MAX_MESSAGE = 16 << 20  # bytes, in either direction
+_MAX_QUEUED = 10_000  # messages; together they also hold at most MAX_MESSAGE bytes
+_SHORT_SIZE, _SHORT_COUNT = 65_536, 256
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.items: deque[tuple[Any, int]] = deque()
+        self.size = 0
+
+
+class Outbox:
+    """The messages that wait for a socket's thread. The socket loop's lock guards them.
+
+    Each terminal or canvas has a lane, and lanes take turns. A short lane may go past the bound, up
+    to twice that, so that one which floods the queue keeps no other out.
+    """
+
+    def __init__(self) -> None:
+        self._lanes: OrderedDict[Hashable, _Lane] = OrderedDict()  # none is empty
+        self._size = self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def is_short(self, name: Hashable) -> bool:
+        lane = self._lanes.get(name)
+        return lane is None or (lane.size < _SHORT_SIZE and len(lane.items) < _SHORT_COUNT)
+
+    def fits(self, size: int, name: Hashable) -> bool:
+        times = 2 if self.is_short(name) else 1
+        return self._size + size <= times * MAX_MESSAGE and self._count < times * _MAX_QUEUED
+
+    def put(self, item: Any, size: int, name: Hashable) -> int:
+        """Gives the queue's new length."""
+        if name not in self._lanes:
+            self._lanes[name] = _Lane()
+        lane = self._lanes[name]
+        lane.items.append((item, size))
+        lane.size += size
+        self._size += size
+        self._count += 1
+        return self._count
+
+    def take(self, budget: int) -> list[Any]:
+        """Remove and give each lane's oldest item in turn, until they add up to `budget` bytes."""
+        taken = []
+        while self._lanes and budget > 0:
+            name, lane = next(iter(self._lanes.items()))
+            item, size = lane.items.popleft()
+            taken.append(item)
+            lane.size -= size
+            self._size -= size
+            self._count -= 1
+            budget -= size + 1
+            if lane.items:
+                self._lanes.move_to_end(name)
+            else:
+                del self._lanes[name]
+        return taken
+
 
 PING_INTERVAL = 30.0
 PATIENCE = 10.0  # for a pong, for room in the queue, and for a connection to count as healthy

@@ -1,13 +1,15 @@
-"""Our threads, the way they call users' code, the event that stops their work, and pools.
+"""Our threads and pools, the way they call users' code, and the event that stops their work.
 
-Any thread may call anything here. Each `Pool` has one lock, which guards its jobs, its
-threads and its counts. No job runs and no other lock of ours is taken while it is held, so a job
-may be submitted under any lock.
+Any thread may call anything here. A `Pool` has one lock, which guards its jobs, its threads and its
+counts. No job runs and no other lock of ours is taken while it is held, so a job may be submitted
+under any lock. A `CallbackQueue` has one too, and calls nothing while it is held.
 """
 
 from __future__ import annotations
 
 import contextvars
+import functools
+import inspect
 import itertools
 import logging
 import os
@@ -16,11 +18,38 @@ import time
 import weakref
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, Callable, Iterable, NoReturn, TypeVar
+from typing import Any, Callable, Iterable, NamedTuple, NoReturn, Sequence, TypeVar
 
-from ..errors import BeeOSError
-from .callbacks import check_result
-from .forks import Birthplace
+from ..errors import BeeOSError, ConfigError
+from .host import Birthplace
+
+# Checking the functions that users hand us
+
+
+_F = TypeVar("_F")
+_ADVICE = "is a blocking function, and cannot be async; only the handlers of a Harness can"
+
+
+def blocking(function: _F, what: str = "a callback") -> _F:
+    """Refuse an async function, which would never be awaited."""
+    inner: object = function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    if inner is None:
+        return function
+    for each in (inner, type(inner).__call__):  # a function, or an object that can be called
+        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
+            raise ConfigError(f"{what} {_ADVICE}")
+    return function
+
+
+def check_result(result: _F) -> _F:
+    """Some functions show that they are async only by what they return."""
+    if inspect.iscoroutine(result):
+        result.close()
+        raise ConfigError(f"a callback {_ADVICE}")
+    return result
+
 
 log = logging.getLogger("beeos")
 
@@ -281,3 +310,84 @@ class Pool:
             return True
         self._idle.remove(wake_up)
         return False
+
+
+# Listeners
+
+
+Listeners = Sequence[Callable[..., object]]
+
+_MAX_BYTES = 4 << 20
+_OVERHEAD = 256  # counted for each event, so that empty ones are bounded too
+_UNKNOWN_SIZE = 4_096  # a guess for an event such as an exception: about 1,000 of them fit
+
+
+class _Event(NamedTuple):
+    listeners: Listeners
+    args: tuple[Any, ...]
+    size: int
+
+
+class CallbackQueue:
+    """Runs a client's listeners in order, away from the thread that has news for them.
+
+    The queue is bounded in bytes. A source that can pause, such as a socket, stops reading while it
+    is `full`, and `on_room()` is called when it no longer is. One that cannot pause, such as the
+    lease thread, uses `post_or_drop`.
+    """
+
+    def __init__(self, name: str, on_room: Callable[[], object] = lambda: None) -> None:
+        self._pool = Pool(f"{name}-callback", 1)
+        self._on_room = on_room
+        self._lock = threading.Lock()
+        self._waiting: deque[_Event] = deque()
+        self._bytes = 0
+
+    @property
+    def full(self) -> bool:
+        return self._bytes > _MAX_BYTES
+
+    @property
+    def is_busy(self) -> bool:
+        return self._bytes > 0
+
+    def post(self, listeners: Listeners, *args: Any, size: int = 0) -> None:
+        """Queue `listener(*args)` for each listener. It never waits and never drops."""
+        if not listeners:
+            return
+        event = _Event(listeners, args, size + _OVERHEAD)
+        with self._lock:
+            first = not self._waiting
+            self._waiting.append(event)
+            self._bytes += event.size
+        # One job takes all that has gathered, which saves a thread switch for each message.
+        # If the system refused the pool its thread, submitting again asks for one again.
+        if first or not self._pool.has_threads:
+            self._pool.submit(self._run_waiting)
+
+    def post_or_drop(self, listeners: Listeners, *args: Any) -> None:
+        if self.full:
+            log.error("a callback is stuck and the queue behind it is full; dropping an event")
+        else:
+            self.post(listeners, *args, size=_UNKNOWN_SIZE)
+
+    def count_bytes(self, change: int) -> None:
+        """Adjust the count. Input that waits for the user elsewhere can share the bound so."""
+        with self._lock:
+            was_full = self.full
+            self._bytes += change
+            has_room_again = was_full and not self.full
+        if has_room_again:
+            self._on_room()
+
+    def join(self, timeout: float) -> None:
+        """Wait until what is queued has run and the thread has ended. It can be used again."""
+        self._pool.join(timeout)
+
+    def _run_waiting(self) -> None:
+        with self._lock:
+            events, self._waiting = self._waiting, deque()
+        while events:
+            event = events.popleft()
+            call_each(event.listeners, *event.args)
+            self.count_bytes(-event.size)

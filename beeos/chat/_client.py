@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, cast
 
 from typing_extensions import Literal, get_args
 
-from .._net.caller import HttpClient, idempotency
-from .._net.scope import PERSISTENT, LeaseSource, Pinned, Scope, in_handler
-from .._net.transport import Transport
-from .._runtime.callbacks import blocking
-from .._runtime.face import core_of
-from .._runtime.threads import call_user_code
+from .._net.caller import HttpClient, LeaseSource, Pinned, Scope, idempotency, in_handler
+from .._net.http import Transport
+from .._runtime import core_of
+from .._runtime.threads import blocking, call_user_code
+from ..backoff import PERSISTENT
 from ..errors import ApiError, ConfigError, LimitError
 from ..wire import _answers, _turns
-from ..wire._clip import decode_clipped
-from ..wire._json import MAX_DEPTH, as_object, need, present
-from ..wire._lease import Lease
+from ..wire._answers import Lease
+from ..wire._json import MAX_DEPTH, as_object, decode_clipped, need, present
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES
 from ..wire._types import (
@@ -31,12 +29,11 @@ from ..wire._types import (
     RealtimeToken,
     Run,
 )
-from ._reply import Reply
-from ._row import read_row
+from ._reply import Reply, read_row
 
 if TYPE_CHECKING:
     from ._history import History
-    from ._request import Request
+    from ._turn import Request
 
 
 class Client(HttpClient):
@@ -141,7 +138,7 @@ class Client(HttpClient):
 
         Gives None for any other kind of row, and for one that has an answer, as a prompt has.
         """
-        from ._request import Request
+        from ._turn import Request
 
         conversation_id = _turns.conversation_of(message)
         instance_id = self._core.lease().instance_id

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import datetime
+import enum
+import math
 import uuid
-from typing import Any
+from collections import deque
+from collections.abc import Mapping, Set
+from decimal import Decimal
+from typing import Any, Callable, ContextManager
 
 from ..errors import BeeOSError, LimitError
-from ..wire._clip import clip_json, clip_text
-from ..wire._json import MAX_DEPTH, decode, encode
+from ..wire._json import MARK, MAX_DEPTH, clip_json, clip_text, decode, encode
 from ._draft import Draft
-from ._stream import Stream
 
 MAX_SHOWN = 64 << 10  # bytes of one tool's arguments, or of its result
 _MAX_NAME = 800  # bytes, which is 200 characters of any script
@@ -24,9 +29,11 @@ class Tool:
     the reply's parts fill up.
     """
 
-    def __init__(self, stream: Stream, name: str, arguments: Any) -> None:
+    def __init__(
+        self, editing: Callable[[], ContextManager[Draft]], name: str, arguments: Any
+    ) -> None:
         self.id = f"tool-{uuid.uuid4().hex[:12]}"
-        self._stream = stream
+        self._editing = editing
         self._use: Any = {
             "type": "tool_use",
             "id": self.id,
@@ -46,7 +53,7 @@ class Tool:
     def set_arguments(self, arguments: Any) -> None:
         """Replace the arguments, for a model that sends them after the name."""
         shown = _as_json(arguments)
-        with self._stream.editing() as draft:
+        with self._editing() as draft:
             if arguments is not None:
                 self._use["arguments"] = _clipped(shown, draft)
             self._show_use(draft)
@@ -54,7 +61,7 @@ class Tool:
     def result(self, content: Any, *, is_error: bool = False) -> None:
         """Show the result, which is text or JSON, and mark the tool as done."""
         shown = _as_json(content)
-        with self._stream.editing() as draft:
+        with self._editing() as draft:
             self._use["state"] = "done"
             self._show_use(draft)
             part: Any = {"type": "tool_result", "tool_use_id": self.id}
@@ -90,8 +97,6 @@ def _as_json(value: Any) -> Any:
     """A copy that later changes cannot reach. What has no form in JSON becomes its text."""
     with contextlib.suppress(BeeOSError):
         return decode(encode(value, _DEPTH), exact=True)
-    from ._plain import plain
-
     try:
         return decode(encode(plain(value, _DEPTH)), exact=True)
     except Exception:  # a model's own serializer may raise anything
@@ -100,3 +105,52 @@ def _as_json(value: Any) -> Any:
 
 def _clipped(value: Any, draft: Draft) -> Any:
     return clip_json(value, min(MAX_SHOWN, draft.parts.room // 8))
+
+
+# The objects that tools take and give, as the plain values that JSON has.
+
+
+def plain(value: Any, depth: int, within: tuple[int, ...] = ()) -> Any:
+    """A copy of at most `depth` levels. `within` has the ids of the objects that hold this one."""
+    if id(value) in within:
+        return MARK
+    within = (*within, id(value))
+    value = _opened(value)
+    if not isinstance(value, (Mapping, Set, list, tuple, deque)):
+        return _scalar(value)
+    if len(within) > depth:
+        return MARK
+    if isinstance(value, Mapping):
+        return {_key(key): plain(item, depth, within) for key, item in value.items()}
+    items = [plain(item, depth, within) for item in value]
+    return sorted(items, key=str) if isinstance(value, Set) else items
+
+
+def _opened(value: Any) -> Any:
+    """What an enum, a model or a dataclass holds. Models are known by their methods."""
+    kind = type(value)
+    if isinstance(value, enum.Enum):
+        return _opened(value.value)
+    if hasattr(kind, "model_dump"):  # pydantic 2
+        return value.model_dump()
+    if hasattr(kind, "__fields__") and hasattr(kind, "dict"):  # pydantic 1
+        return value.dict()
+    if dataclasses.is_dataclass(kind):
+        # A field is often kept out of the repr because it is a secret.
+        names = [field.name for field in dataclasses.fields(value) if field.repr]
+        return {name: getattr(value, name, None) for name in names}
+    return value
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    is_number = (isinstance(value, float) and math.isfinite(value)) or (
+        isinstance(value, Decimal) and value.is_finite()
+    )
+    return value if is_number or value is None or isinstance(value, (str, int)) else str(value)
+
+
+def _key(key: Any) -> Any:
+    key = _scalar(_opened(key))
+    return str(key) if isinstance(key, Decimal) else key

@@ -1,11 +1,155 @@
-"""One turn of a conversation."""
+"""What a conversation holds: turns, their files, and other agents' requests."""
 
 from __future__ import annotations
 
-from .._net.caller import Caller
+import io
+import os
+import re
+import sys
+import threading
+import unicodedata
+from functools import partial
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Callable, Dict, Iterable, Sequence
+from urllib.parse import unquote, urlsplit
+
+from .._net.caller import Caller, ForeignAnswer, is_temporary
+from .._net.http import Transport
+from .._runtime.host import expand
+from ..backoff import persistent_for
+from ..errors import ApiError, LimitError, ProtocolError
 from ..wire import _turns
-from ..wire._types import JsonObject, Message
-from ._attachment import Attachment
+from ..wire._assumed import NO_SUCH_ROUTE
+from ..wire._json import as_object, utf8
+from ..wire._routes import REQUEST
+from ..wire._types import CancelReason, JsonObject, Message
+
+if TYPE_CHECKING:
+    from ..gateway import Client as GatewayClient
+    from ..gateway._files import Progress
+
+# A file that came with a message.
+
+
+MAX_READ = 32 << 20
+# On Windows these name a device, in any folder and with any suffix.
+_DEVICE = re.compile(r"(CON|PRN|AUX|NUL|(COM|LPT)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
+_MAX_PATH = 250  # Windows takes 259 characters, and a number may be added
+_SHORTEST_STEM = 8  # is kept however deep the folder lies
+
+
+class Attachment(Dict[str, Any]):
+    """The dict that Cloud sent, with ways to get at its file. They may wait for Cloud."""
+
+    def __init__(self, fields: JsonObject, caller: Caller) -> None:
+        super().__init__(fields)
+        self._caller, self._source = caller, _turns.file_source(fields)
+        self._is_url = self._source.lower().startswith(("https://", "http://"))
+        self._resolved: Any = None
+
+    @property
+    def name(self) -> str:
+        """The file's name, as its sender gave it. Use `save` rather than make a path of it."""
+        return _turns.file_name(self) or _turns.file_name(self._details()) or "attachment"
+
+    @property
+    def mime_type(self) -> str:
+        """Such as "image/png"."""
+        stated = _turns.file_type(self) or _turns.file_type(self._details())
+        if stated:
+            return stated
+        from ..gateway._files import guess_type
+
+        return guess_type(self.name)
+
+    def read(self) -> bytes:
+        """The file's bytes. Past 32 MiB this raises LimitError: use `save`."""
+
+        def check(done: int, total: int | None) -> None:
+            if max(done, total or 0) > MAX_READ:
+                raise LimitError(f"read() takes at most {MAX_READ >> 20} MiB; use save()")
+
+        buffer = io.BytesIO()
+        self._download(buffer, check)
+        return buffer.getvalue()
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Stream it into `folder`, under a safe form of its name that no file has yet."""
+        path, file = create_file(Path(expand(folder)), self.name)
+        try:
+            with file:
+                self._download(file, None)
+        except BaseException:
+            path.unlink()
+            raise
+        return path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a copy or a pickle is the plain dict
+
+    def _details(self) -> Any:
+        if self._is_url:
+            without_query = self._source.partition("?")[0]
+            return {"name": unquote(without_query.rpartition("/")[2])}
+        from ..gateway._files import Files
+
+        self._resolved = self._resolved or Files(self._caller).resolve(self._source)
+        return self._resolved
+
+    def _download(self, file: IO[bytes], progress: Progress | None) -> None:
+        from ..gateway._files import TIMEOUT, Expected, Files, download_url
+
+        if not self._is_url:
+            Files(self._caller).download(self._source, file, progress=progress)
+            return
+        # A sender chose this URL, and plain http is how the machines around us are reached.
+        gateway = self._caller.http.services["gateway"][0]
+        if urlsplit(self._source).scheme == "http" and gateway.startswith("https"):
+            raise ProtocolError("an attachment's URL must be https")
+        size = self.get("size")
+        expected = Expected(size if isinstance(size, int) else None, self.mime_type)
+        download_url(self._caller, self._source, file, progress, TIMEOUT, expected)
+
+
+def create_file(folder: Path, name: str) -> tuple[Path, IO[bytes]]:
+    """Open a new file in `folder`, under a safe form of `name` that no file has yet."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stem, suffix = _safe_name(name)
+    if sys.platform == "win32":
+        stem, suffix = _windows_name(folder, stem, suffix)
+    path, number = folder / f"{stem}{suffix}", 1
+    while True:
+        try:
+            return path, open(path, "xb")
+        except (FileExistsError, PermissionError):  # Windows gives the second for a folder
+            if not os.path.lexists(path):
+                raise
+            number += 1
+            path = folder / f"{stem}-{number}{suffix}"
+
+
+def _safe_name(name: str) -> tuple[str, str]:
+    """A stem and a suffix that name no other folder, hidden file or command-line option."""
+    last_part = re.split(r"[/\\]", name)[-1]
+    plain = "".join(each if _is_safe(each) else "_" for each in last_part).strip(". -")
+    stem, suffix = os.path.splitext(plain)
+    short_stem = stem.encode()[:180].decode(errors="ignore")  # file systems count bytes
+    return short_stem or "attachment", suffix[:16]
+
+
+def _windows_name(folder: Path, stem: str, suffix: str) -> tuple[str, str]:
+    """One that fits a path, names no device, and has no dot or space at its end to be dropped."""
+    rest_of_path = os.path.abspath(folder / suffix).encode("utf-16-le", "replace")
+    room = max(2 * _MAX_PATH - len(rest_of_path), 2 * _SHORTEST_STEM)  # in bytes of UTF-16
+    stem = stem.encode("utf-16-le")[:room].decode("utf-16-le", "ignore").rstrip(". ")
+    if _DEVICE.match(stem):
+        stem = f"_{stem}"
+    return stem, suffix.rstrip(". ")
+
+
+def _is_safe(character: str) -> bool:
+    """Letters, marks and numbers, and the two joiners that Persian and Indic spelling needs."""
+    return unicodedata.category(character)[0] in "LMN" or character in " .,()+=@-\u200c\u200d"
 
 
 class Turn:
@@ -19,3 +163,127 @@ class Turn:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.role} {self.text[:40]!r}>"
+
+
+# A conversation in the form that chat models take.
+
+
+_EMPTY = "[empty message]"
+_NOTHING_EARLIER = "[no earlier message is shown]"
+
+
+def messages(
+    earlier: Iterable[Turn], text: str, attachments: Sequence[Attachment]
+) -> list[dict[str, str]]:
+    """The earlier turns and then a prompt. Strict models want the user first, and roles in turn."""
+    said = [(turn.role, _content(turn.text, turn.attachments)) for turn in earlier]
+    said.append(("user", _content(text, attachments) or _EMPTY))
+    found: list[dict[str, str]] = []
+    for role, content in said:
+        if not content:
+            continue
+        if found and found[-1]["role"] == role:
+            found[-1]["content"] += f"\n\n{content}"
+        else:
+            found.append({"role": role, "content": content})
+    if found[0]["role"] != "user":
+        found.insert(0, {"role": "user", "content": _NOTHING_EARLIER})
+    return found
+
+
+def _content(text: str, attachments: Sequence[Attachment]) -> str:
+    # `file.name` may ask Cloud, and a file that is gone must not fail every later prompt.
+    files = [f"[attached: {_turns.file_name(file) or 'a file'}]" for file in attachments]
+    lines = [*files, text] if text.strip() else files
+    return utf8("\n".join(lines)).decode()  # a model's client cannot send a lone surrogate
+
+
+# Which of the instance's agents is addressed.
+
+
+_REMEMBERED = 1_024
+_WHILE_A_PAGE_MAY_PASS = persistent_for(3)
+
+
+class Agent:
+    """Has an `id` and a `name`. Each is None where Cloud does not tell."""
+
+    def __init__(self, id: object, caller: Caller) -> None:
+        self.id: str | None = id if id and isinstance(id, str) else None
+        self._caller = Caller(caller.http, caller.scope._replace(detect_proxies=True))
+
+    @property
+    def name(self) -> str | None:
+        """The name that it was declared under. The first use for each agent waits for Cloud."""
+        if self.id is None:
+            return None
+        names = self._caller.http.agent_names
+        if self.id in names:
+            return names[self.id]
+        return self._caller.persist(partial(self._look_up, self.id))
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.id}>"
+
+    def _look_up(self, id: str) -> str | None:
+        """Only Cloud's own answer is remembered."""
+        try:
+            fields = as_object(self._caller.call("agentGet", id, retry=_WHILE_A_PAGE_MAY_PASS))
+        except ForeignAnswer as error:
+            if error.answered not in NO_SUCH_ROUTE:
+                raise
+            return None  # this Cloud seems to lack the route
+        except ApiError as error:
+            if is_temporary(error):
+                raise
+            fields = {}
+        found = (as_object(fields.get("data")) or fields).get("name")
+        name, names = found if isinstance(found, str) else None, self._caller.http.agent_names
+        if len(names) < _REMEMBERED:
+            names[id] = name
+        return name
+
+
+# A request from another agent, which comes as a message row and has no reply opened for it.
+
+
+class Request(Turn):
+    """What an `on_request` handler gets. `content` has what else the sender added."""
+
+    def __init__(
+        self,
+        row: Message,
+        transport: Transport,
+        caller: Caller,
+        send: Callable[[str, JsonObject], Message | None],
+    ) -> None:
+        super().__init__(row, caller)
+        self._transport, self._scope, self._send = transport, caller.scope, send
+        self.id: str = row["id"]
+        self.conversation_id: str = _turns.conversation_of(row)
+        self.sender: str = row.get("sender", "")
+        self.content: JsonObject = as_object(row.get("content"))
+        self.has_failed = False  # its answer is a failure
+        # What a wrapper from `harness.around` may read of any call.
+        self.operation_id, self.method = self.id, REQUEST
+        self.deadline: float | None = None
+        self.cancel_reason: CancelReason | None = None
+        self.agent = Agent(_turns.agent_id(row), caller)
+        self.cancelled: threading.Event = caller.scope.stop or threading.Event()
+
+    @property
+    def gateway(self) -> GatewayClient:
+        """The gateway client, whose calls end when `cancelled` is set."""
+        from .. import gateway
+
+        return gateway.Client(self._transport, self._scope)
+
+    def answer(self, text: str) -> Message | None:
+        """Send the answer, and wait for Cloud. Gives None if the request has one by now."""
+        return self._send("agent_reply", {"text": text})
+
+    def fail(self, error: str) -> Message | None:
+        """As `answer`, but tells the sender that no answer will come."""
+        row = self._send("agent_reply_error", {"error": error})
+        self.has_failed |= row is not None
+        return row

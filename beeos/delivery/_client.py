@@ -5,14 +5,12 @@ from __future__ import annotations
 import logging
 from typing import Any, Iterable
 
-from .._net.caller import HttpClient, granted
-from .._net.scope import LeaseSource
-from .._net.transport import Transport
+from .._net.caller import HttpClient, LeaseSource, granted
+from .._net.http import Transport
 from ..errors import ApiError, BeeOSError, NetworkError, ProtocolError
 from ..wire import _answers
-from ..wire._assumed_http import is_page
-from ..wire._clip import decode_clipped
-from ..wire._json import WRAPPED_DEPTH, as_object, decode_batch, listed, need
+from ..wire._assumed import is_page
+from ..wire._json import WRAPPED_DEPTH, as_object, decode_batch, decode_clipped, listed, need
 from ..wire._routes import ROUTES
 from ..wire._types import AppendReceipt, Delivery, OperationHistory, Renewal
 

@@ -13,12 +13,18 @@ from functools import partial
 from typing import Callable
 
 from .. import lease
-from .._net.scope import Scope
-from .._net.transport import Transport
-from .._runtime.callback_queue import CallbackQueue
-from .._runtime.callbacks import blocking, check_result
+from .._net.caller import Scope
+from .._net.http import Transport
 from .._runtime.scheduler import Scheduler, Slot
-from .._runtime.threads import call_user_code, join, on_own_thread, spawn
+from .._runtime.threads import (
+    CallbackQueue,
+    blocking,
+    call_user_code,
+    check_result,
+    join,
+    on_own_thread,
+    spawn,
+)
 from ..errors import BeeOSError, ConfigError
 from ..wire._json import check_depth
 from ..wire._types import Delivery

@@ -21,11 +21,12 @@ import threading
 from typing import Callable
 
 from .. import lease
-from .._net.scope import ONCE, PERSISTENT, Pinned, Scope
-from .._net.transport import Transport
-from .._runtime.clock import steady
-from .._runtime.face import core_of
+from .._net.caller import Pinned, Scope
+from .._net.http import Transport
+from .._runtime import core_of
+from .._runtime.host import steady
 from .._runtime.threads import WatchedEvent, join, spawn_loop
+from ..backoff import ONCE, PERSISTENT
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError
 from ..wire._types import Delivery
 from ._client import Client

@@ -9,11 +9,9 @@ import threading
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from .. import chat
-from .._net.caller import Caller
-from .._net.scope import Scope
-from .._runtime.callbacks import blocking
-from .._runtime.face import Face, core_of
-from .._runtime.threads import call_each
+from .._net.caller import Caller, Scope
+from .._runtime import Face, core_of
+from .._runtime.threads import blocking, call_each
 from ..errors import ConfigError
 from ..wire import _assumed
 from ..wire._types import CancelReason, JsonObject
@@ -138,7 +136,7 @@ class Prompt(Call):
         The first and the last are the user's, the roles alternate, and no content is blank.
         It waits for Cloud, as `history` does.
         """
-        from ..chat._transcript import messages
+        from ..chat._turn import messages
 
         return messages(self.history(limit), self.text, self.attachments)
 

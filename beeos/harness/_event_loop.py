@@ -21,7 +21,7 @@ from typing import Any, Callable, NamedTuple
 
 from .._runtime.threads import WatchedEvent, join, mark_as_event_loop, spawn
 from ..errors import Cancelled
-from . import _stacks
+from . import _invoker
 
 log = logging.getLogger("beeos.harness")
 
@@ -82,7 +82,7 @@ class EventLoop:
 
     def stack_of(self, worker: threading.Thread) -> str:
         """Where the task is that this worker waits for, if it waits for one."""
-        return _stacks.of_coroutine(self._awaited.get(worker), self._thread)
+        return _invoker.stack_of_coroutine(self._awaited.get(worker), self._thread)
 
     def close(self) -> None:
         """Cancel the tasks that are left, and end the loop."""

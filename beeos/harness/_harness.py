@@ -23,14 +23,13 @@ from typing import (
     overload,
 )
 
-from .._net.scope import in_handler
-from .._runtime.callbacks import blocking
-from .._runtime.face import Face, core_of
-from .._runtime.signals import handling_signals, stop_signals
-from .._runtime.threads import on_own_thread
+from .._net.caller import in_handler
+from .._runtime import Face, core_of
+from .._runtime.host import handling_signals, stop_signals
+from .._runtime.threads import blocking, on_own_thread
 from ..errors import BeeOSError, ConfigError
 from ..wire import _assumed
-from ..wire._methods import check_method
+from ..wire._routes import check_method
 from ..wire._types import Message, Method
 from . import _settings
 from ._call import Prompt
@@ -45,7 +44,7 @@ if TYPE_CHECKING:
     from ..chat import Request
     from ..gateway import Client as GatewayClient
     from ..terminal import Client as TerminalClient
-    from ._keywords import Keywords
+    from ._settings import Keywords
 
 # `on("session/prompt")` takes a prompt function too, so the argument is not narrowed to Call.
 _OnCall = TypeVar("_OnCall", bound=Callable[[Any], object])

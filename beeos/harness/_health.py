@@ -14,7 +14,7 @@ from typing import Any, Callable
 from .._net.exchange import Exchange, TimedReader
 from .._net.server import Server
 from ..errors import ConfigError
-from ._timings import BOUNDS, Timings
+from ._services import BOUNDS, Timings
 
 _REQUEST_TIMEOUT = 1.0  # short, so that slow clients cannot hold up a probe for long
 _THREADS = 64  # started on demand, so that a few silent clients keep no probe waiting

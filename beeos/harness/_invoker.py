@@ -7,10 +7,14 @@ handler starts.
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Generator, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Generator, Iterator, Sequence
 
 from .._runtime.scheduler import MAX_ASIDE
 from .._runtime.threads import WatchedEvent, call_user_code
@@ -63,9 +67,7 @@ class Invoker:
 
     def stack_of(self, worker: threading.Thread) -> str:
         """Where the handler is that this worker runs or waits for."""
-        from ._stacks import of_thread
-
-        return (self._loop and self._loop.stack_of(worker)) or of_thread(worker)
+        return (self._loop and self._loop.stack_of(worker)) or stack_of_thread(worker)
 
     def close(self) -> None:
         with self._lock:
@@ -118,3 +120,29 @@ def _pass_on(pieces: Any, on_piece: OnPiece) -> str | None:
         if hasattr(pieces, "close"):
             pieces.close()  # so that a stream's own clean-up runs now
     return returned if isinstance(returned, str) else None
+
+
+# Where a handler is, as text for an operator. It shows lines of code, and never values.
+
+
+def stack_of_thread(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return "".join(traceback.format_stack(frame)) if frame else ""
+
+
+def stack_of_coroutine(pending: Any, loop_thread: threading.Thread) -> str:
+    """One that is running is holding up the loop, whose thread then shows more."""
+    frames = list(_frames(pending))
+    if frames and frames[0].f_back:
+        return stack_of_thread(loop_thread)
+    summary = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)
+    return "".join(summary.format())
+
+
+def _frames(pending: Any) -> Iterator[FrameType]:
+    """A coroutine or an async generator, and all that it awaits, outermost first."""
+    while frame := getattr(pending, "cr_frame", None) or getattr(pending, "ag_frame", None):
+        yield frame
+        pending = getattr(pending, "cr_await", None) or getattr(pending, "ag_await", None)
+        if type(pending).__name__ == "async_generator_asend":  # no attribute names its generator
+            pending = next(filter(inspect.isasyncgen, gc.get_referents(pending)), None)

@@ -11,14 +11,15 @@ guards the phase and the response, and nothing else is called while it is held.
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
 import threading
 from functools import partial
 from typing import Any, Callable
 
-from .._net.scope import Scope, bound_to_handler
-from .._runtime.clock import steady
-from .._runtime.face import core_of
+from .._net.caller import Scope, bound_to_handler
+from .._runtime import core_of
+from .._runtime.host import steady
 from .._runtime.scheduler import Slot
 from .._runtime.threads import WatchedEvent
 from ..chat import Reply
@@ -34,17 +35,73 @@ from ..errors import (
 )
 from ..journal import Entry
 from ..wire import _assumed
+from ..wire._answers import Lease
 from ..wire._assumed import Invocation
 from ..wire._json import decode_batch, encode
-from ..wire._lease import Lease
 from ..wire._types import CancelReason, JsonObject
 from ._call import Call, Prompt
-from ._link import Link
-from ._report import Report
-from ._run import RunRecord
-from ._services import Handler, Services, operation_log
-from ._state import NEXT, Event, Phase
-from ._timings import Timeline
+from ._report import Link, Report, RunRecord
+from ._services import Handler, Services, Timeline, operation_log
+
+# An operation's phases, and what each event does in each. No I/O and no lock.
+#
+# A pair that is absent changes nothing, so in any race the first to decide wins. The thread whose
+# event leads to REPORTING sees to the report.
+
+
+class Phase(enum.Enum):
+    WAITING = "for its grant's check, its conversation or a worker"
+    STARTING = "a worker tells Cloud that it begins"
+    ABORTING = "interrupted while starting; that worker will report it"
+    READY = "Cloud lets it run; after a slow start, it waits for a worker again"
+    RUNNING = "the journal records its start, and the handler runs"
+    REPORTING = "its outcome is decided, and Cloud is being told"
+    ACKNOWLEDGED = "over"
+    RETURNED = "left to its next delivery"
+
+
+class Event(enum.Enum):
+    TAKE = "a worker takes it"
+    STARTED = "Cloud lets it run"
+    BEGIN = "a worker goes on to its handler"
+    FINISH = "the worker has an outcome"
+    POSTPONE = "it could not be started"
+    INTERRUPT = "a cancel, the deadline, a refusal or the end of a drain"
+    DRAIN = "the harness begins to stop"
+    REPORTED = "Cloud has the outcome, or will never take it"
+    RELEASE = "its lease or delivery is lost, or the report failed"
+
+
+NEXT = {
+    (Phase.WAITING, Event.TAKE): Phase.STARTING,
+    (Phase.WAITING, Event.POSTPONE): Phase.RETURNED,
+    (Phase.WAITING, Event.INTERRUPT): Phase.REPORTING,
+    (Phase.WAITING, Event.DRAIN): Phase.RETURNED,
+    (Phase.WAITING, Event.RELEASE): Phase.RETURNED,
+    (Phase.STARTING, Event.STARTED): Phase.READY,
+    (Phase.STARTING, Event.FINISH): Phase.REPORTING,
+    (Phase.STARTING, Event.POSTPONE): Phase.RETURNED,
+    (Phase.STARTING, Event.INTERRUPT): Phase.ABORTING,
+    (Phase.STARTING, Event.DRAIN): Phase.RETURNED,
+    (Phase.STARTING, Event.RELEASE): Phase.RETURNED,
+    (Phase.ABORTING, Event.STARTED): Phase.REPORTING,
+    (Phase.ABORTING, Event.FINISH): Phase.REPORTING,
+    (Phase.ABORTING, Event.POSTPONE): Phase.REPORTING,
+    (Phase.ABORTING, Event.RELEASE): Phase.RETURNED,
+    (Phase.READY, Event.BEGIN): Phase.RUNNING,
+    (Phase.READY, Event.POSTPONE): Phase.RETURNED,
+    (Phase.READY, Event.INTERRUPT): Phase.REPORTING,
+    (Phase.READY, Event.DRAIN): Phase.RETURNED,
+    (Phase.READY, Event.RELEASE): Phase.RETURNED,
+    (Phase.RUNNING, Event.FINISH): Phase.REPORTING,
+    (Phase.RUNNING, Event.INTERRUPT): Phase.REPORTING,
+    (Phase.RUNNING, Event.RELEASE): Phase.RETURNED,
+    (Phase.REPORTING, Event.REPORTED): Phase.ACKNOWLEDGED,
+    (Phase.REPORTING, Event.RELEASE): Phase.RETURNED,
+}
+
+UNDECIDED = (Phase.WAITING, Phase.STARTING, Phase.READY, Phase.RUNNING)
+
 
 MAX_TRIES = 8
 

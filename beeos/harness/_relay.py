@@ -25,15 +25,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from .. import chat, errors
+from .._net.caller import Scope
 from .._net.exchange import Exchange, TimedReader
-from .._net.scope import Scope, persistent_for
 from .._net.server import Server
-from .._runtime.clock import steady
-from .._runtime.face import core_of
-from .._runtime.platforms import require_posix
+from .._runtime import core_of
+from .._runtime.host import require_posix, steady
 from .._runtime.threads import Pool, WatchedEvent, call_each
+from ..backoff import persistent_for
 from ..errors import BeeOSError, ConfigError, LimitError, NetworkError, ProtocolError, StateError
-from ..journal._folder import file_ids
+from ..journal import file_ids
 from ..wire._json import as_object, decode, encode
 from ..wire._types import JsonObject, Message
 from . import _settings

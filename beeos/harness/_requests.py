@@ -17,19 +17,19 @@ from functools import partial
 from typing import Any, Callable, NamedTuple
 
 from .. import chat
-from .._net.scope import PERSISTENT, LeaseSource, Scope, bound_to_handler
-from .._runtime.clock import steady
-from .._runtime.face import core_of
+from .._net.caller import LeaseSource, Scope, bound_to_handler
+from .._runtime import core_of
+from .._runtime.host import steady
 from .._runtime.scheduler import Slot
 from .._runtime.threads import WatchedEvent
+from ..backoff import PERSISTENT
 from ..errors import ApiError, BeeOSError, Cancelled, OperationError
 from ..lease._keeper import Keeper
 from ..wire import _assumed, _turns
-from ..wire._lease import Lease
-from ..wire._methods import REQUEST
+from ..wire._answers import Lease
+from ..wire._routes import REQUEST
 from ..wire._types import CancelReason, Message
-from ._services import Services, operation_log
-from ._timings import Timeline
+from ._services import Services, Timeline, operation_log
 
 MAX_HELD = 1_000
 _PROMPT_COMES_WITHIN = 0.25  # seconds. A chat message is most often the row of a prompt.

@@ -16,18 +16,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Callable, Container, Hashable, NamedTuple
 
-from .._runtime.clock import steady
-from .._runtime.face import core_of
+from .._runtime import core_of
+from .._runtime.host import steady
 from .._runtime.scheduler import Slot, Work
 from ..delivery._intake import RETURN_WITHIN, Ticket
 from ..journal import Entry
 from ..wire import _assumed
+from ..wire._answers import Lease
 from ..wire._assumed import Invocation
-from ..wire._lease import Lease
-from ..wire._methods import CANCEL
-from ._operation import Operation
+from ..wire._routes import CANCEL
+from ._operation import UNDECIDED, Event, Operation, Phase
 from ._services import Services, operation_log
-from ._state import UNDECIDED, Event, Phase
 
 OUTCOMES = ("succeeded", "failed", "cancelled", "expired", "outcome_unknown", "abandoned")
 

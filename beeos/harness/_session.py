@@ -9,37 +9,33 @@ handler, which is why there is no lock: what they share is a queue and fields th
 from __future__ import annotations
 
 import contextlib
+import enum
 import queue
 import signal
 import threading
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
-from .._runtime.clock import steady
-from .._runtime.face import core_of
-from .._runtime.forks import Birthplace
-from .._runtime.signals import wait_for_end
+from .. import journal
+from .._runtime import core_of
+from .._runtime.host import Birthplace, steady, wait_for_end
 from .._runtime.threads import spawn
 from ..delivery._intake import Intake
 from ..errors import BeeOSError, StateError
-from ..journal._store import Journal
-from ..wire._methods import CANCEL, PROMPT
-from ._agents import Declaration
+from ..journal import Journal
+from ..lease import _identity
+from ..wire._routes import CANCEL, PROMPT
 from ._dispatch import Dispatcher
 from ._invoker import Invoker
-from ._restorer import Restorer
+from ._operation import Phase
 from ._roster import OUTCOMES, Others, Roster
-from ._services import Services, log
-from ._setup import Setup
-from ._shutdown import Shutdown, Stage
-from ._state import Phase
-from ._timings import Timeline, Timings
-from ._workers import Workers
+from ._services import Services, Timeline, Timings, Workers, log
+from ._setup import Declaration, Setup
 
 if TYPE_CHECKING:
     from ._relay import Relay
     from ._requests import Requests
-    from ._standby import Standby
 
 OWN_NEEDS = ("lease", "realtime", "terminal", "history", "agents", "grant_keys")
 _STANDBY_POLL = 0.5
@@ -347,8 +343,6 @@ class Session:
             self._running_in = None
 
     def _become_standby(self) -> Standby:
-        from ._standby import Standby
-
         standby = Standby(self._settings.state_dir)
         self._shutdown.at(Stage.FOLDER).callback(standby.close)
         standby.watch_holder()
@@ -368,3 +362,111 @@ class Session:
             with contextlib.suppress(queue.Empty):
                 self._stop_requests.get(timeout=_STANDBY_POLL)
         return False
+
+
+# The order in which a harness stops. One thread at a time uses this, so there is no lock.
+#
+# Each part stops before the parts that it needs. A part adds its ending to a stage as it starts, so
+# a start that fails halfway undoes just what it did, in this same order.
+
+
+class Stage(enum.Enum):
+    """From first to last."""
+
+    PAUSE_INTAKE = "read no new deliveries, but go on renewing those that are held"
+    DRAIN = "let the running handlers finish, and report them"
+    CLOSE_INTAKE = "send the last acknowledgements, and stop renewing"
+    REQUESTS = "end the requests that nothing needs now, such as a fetch of keys"
+    SOCKETS = "end the shell and close the sockets, which carried cancels during the drain"
+    WORKERS = "end the threads that ran handlers"
+    EVENT_LOOP = "cancel the tasks that async handlers left, and end their loop"
+    BACKGROUND = "end the threads that sent replies, declared agents and ran cancel callbacks"
+    LEASE = "stop the heartbeats, which all of the above depend on"
+    SERVERS = "close the relay and the health port"
+    FOLDER = "close the journal and free the state folder, at which a standby takes over"
+    CONNECTIONS = "close the HTTP connections that are left"
+
+
+class Shutdown:
+    def __init__(self) -> None:
+        self._stages = {stage: contextlib.ExitStack() for stage in Stage}
+
+    def at(self, stage: Stage) -> contextlib.ExitStack:
+        """Where to add an ending. Within one stage, the last one added runs first."""
+        return self._stages[stage]
+
+    def run(self) -> None:
+        """Run every stage, even after one has raised."""
+        with contextlib.ExitStack() as stack:
+            for stage in reversed(Stage):
+                stack.push(self._stages[stage])
+
+
+# What a standby knows of the live harness that it waits for. One thread at a time uses this.
+#
+# A state folder that looks free may only have been deleted or replaced under the live harness,
+# which restores it at its next heartbeat. A standby that took it then would register as a stranger,
+# and lock the live one out. So the standby watches the lock file that kept it out, even when that
+# file has lost its name. It also remembers the identity, in case the live one dies before it
+# restores it.
+
+
+class Standby:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock_file: IO[bytes] | None = None
+        self._identity: _identity.Identity | None = None
+
+    def watch_holder(self) -> None:
+        """Call this when the folder has just been found in use."""
+        self.close()
+        self._lock_file = journal.open_lock(self._folder)
+        self._remember_identity()
+
+    def must_wait(self) -> bool:
+        """Whether the watched lock is still held. If not, the folder is worth a try."""
+        if self._lock_file and journal.holder_of(self._lock_file) is not None:
+            self._remember_identity()
+            return True
+        self.close()
+        return False
+
+    def restore_identity(self) -> None:
+        """Call this once the folder is ours."""
+        if self._identity and _identity.load(self._folder) is None:
+            _identity.save(self._folder, self._identity)
+            log.warning("%s was deleted; its identity is saved again", self._folder)
+
+    def close(self) -> None:
+        if self._lock_file:
+            self._lock_file.close()
+            self._lock_file = None
+
+    def _remember_identity(self) -> None:
+        with contextlib.suppress(StateError):  # a damaged file is the live one's to restore
+            self._identity = _identity.load(self._folder) or self._identity
+
+
+# Writing the state folder again when it was deleted or replaced under a live harness.
+#
+# Only the lease's `upkeep` thread comes here, so there is no lock.
+
+
+class Restorer:
+    def __init__(self, folder: Path, services: Services, relay: Relay | None) -> None:
+        self._folder, self._services, self._relay = folder, services, relay
+        self._failed_last_time = False
+
+    def restore_if_lost(self) -> None:
+        try:
+            if self._services.journal.restore_if_lost():
+                said = "the journal in %s was deleted or replaced; it is saved again"
+                log.warning(said, self._folder)
+            if self._relay:
+                self._relay.restore_if_lost()
+            self._failed_last_time = False
+        except StateError as error:
+            # One failure may be a race with whatever is still deleting the folder.
+            if self._failed_last_time or error.code == "in_use":
+                self._services.fail(error)
+            self._failed_last_time = True

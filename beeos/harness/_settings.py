@@ -13,14 +13,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
+import requests
+from typing_extensions import Literal, TypedDict
+
 from .. import backoff
-from .._runtime.paths import expand
-from .._runtime.platforms import require_posix
+from .._runtime.host import expand, require_posix
+from ..backoff import BackoffPolicy
 from ..errors import ConfigError
 from ..keys import Key
 from ..lease._identity import state_folder
+from ..wire._answers import CONTRACT_REVISION, MANIFEST_DIGEST
 from ..wire._json import copied, listed
-from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST
 from ..wire._routes import base_url
 
 if TYPE_CHECKING:
@@ -324,3 +327,40 @@ def _agents(settings: Settings) -> list[Mapping[str, Any]]:
     if agents and settings.agent_sync is not None:
         raise ConfigError("agent_sync is the whole body, so leave out agent_name and agents")
     return [copied(dict(agent)) for agent in agents]
+
+
+# The keywords of `Harness`, for editors and type checkers. `_settings` checks their values.
+
+
+class Keywords(TypedDict, total=False):
+    gateway_url: str | None
+    message_url: str | None
+    instance_id: str | None
+    key_file: str | os.PathLike[str] | None
+    state_dir: str | os.PathLike[str] | None
+    journal: Literal["disk", "memory"] | None
+    delivery_key: str | Callable[[], str] | None
+    allow_http: bool | None
+    workers: int | None
+    prefetch: int | None
+    renew_interval: float | None
+    drain_timeout: float | None
+    cancel_grace: float | None
+    patch_interval: float | None
+    grants: Literal["verify", "require", "off"] | None
+    agent_name: str | None
+    realtime: bool | None
+    standby: bool | None
+    relay: bool | None
+    terminal: str | Sequence[str] | Literal[False] | None
+    health_port: int | None
+    health_host: str | None
+    key: Key | None
+    session: requests.Session | None
+    agents: Sequence[Mapping[str, Any]]
+    agent_sync: Mapping[str, Any] | None
+    capabilities: Sequence[str]
+    fenced_retry: BackoffPolicy | None
+    handler_identity: str | None
+    contract_revision: str
+    manifest_digest: str

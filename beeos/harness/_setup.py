@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import threading
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from .. import chat, delivery, lease, realtime
-from .._net.transport import Transport
-from .._runtime.face import core_of
+from .. import backoff, chat, delivery, lease, realtime
+from .._net.caller import Caller, Scope
+from .._net.http import Transport
+from .._net.socket_loop import SocketLoop
+from .._runtime import Face, core_of
+from .._runtime.threads import Pool, WatchedEvent
+from ..backoff import ONCE
+from ..errors import Cancelled
 from ..keys import load_key
-from ..wire._methods import PROMPT
+from ..wire._routes import PROMPT
 from ..wire._types import ConnectionState
 from ._invoker import Wrapper
-from ._services import Handler
+from ._services import Handler, log
 from ._settings import Settings
-from ._sockets import Sockets
 
 if TYPE_CHECKING:
     from ..terminal import Client as TerminalClient
@@ -85,3 +91,112 @@ class Setup:
         """
         state = self.realtime.state
         return state if self.settings.realtime or state == "connected" else None
+
+
+# The socket clients of one harness, which a session opens and stops together.
+#
+# The terminal's and the canvas's are made on first use, by any thread and at any time. The lock
+# guards the clients and `_stopped`, and is never held while a client stops.
+
+
+_NAMES = ("realtime", "terminal", "canvas")
+_Client = TypeVar("_Client", bound=Face[SocketLoop])
+
+
+class Sockets:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._clients: dict[str, Any] = {}
+        self._stopped = False
+
+    def adopt(self, client: _Client) -> _Client:
+        """Give the client to use: this one, unless another thread brought its own first."""
+        with self._lock:
+            chosen: _Client = self._clients.setdefault(core_of(client).name, client)
+            too_late = self._stopped and chosen is client
+        if too_late:
+            core_of(client).stop()  # as if it had been there when the others were stopped
+        return chosen
+
+    def reopen(self) -> None:
+        with self._lock:
+            self._stopped = False
+        for loop in self._loops():
+            loop.reopen()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+        with contextlib.ExitStack() as stops:  # each stops, even if another raises
+            for loop in self._loops():
+                stops.callback(loop.stop)
+
+    def connected(self) -> dict[str, bool]:
+        up = {loop.name for loop in self._loops() if loop.state == "connected"}
+        return {name: name in up for name in _NAMES}
+
+    def _loops(self) -> list[SocketLoop]:
+        # Without the lock, which `stats()` in a signal handler or a forked child could wait on.
+        return [core_of(client) for client in self._clients.copy().values()]
+
+
+# Telling Cloud which agents this instance has, so that users can address them.
+#
+# Cloud deactivates every agent that a sync leaves out, so nothing is sent unless the settings name
+# some. One background thread tries until Cloud has taken them, and it alone sets `is_pending`, so
+# there is no lock.
+
+
+class Declaration:
+    def __init__(self, setup: Setup) -> None:
+        self._keeper, self.stop = core_of(setup.lease), WatchedEvent()
+        scope = Scope(None, self.stop, ONCE, detect_proxies=True)
+        # Not the gateway client, which a vendored copy may lack.
+        self._caller = Caller(core_of(setup.transport), scope)
+        self._body = setup.settings.agent_sync
+        if self._body is None and setup.settings.agents:
+            from ..wire._agents import sync_body
+
+            self._body = sync_body(
+                setup.settings.agents,
+                setup.handlers,
+                a2a=setup.hears_agents,
+                terminal=setup.shell is not None,
+            )
+        self.is_pending = self._body is not None
+        self._has_begun = False
+        self._takes_prompts = PROMPT in setup.handlers
+
+    def say_if_none(self) -> None:
+        """Another process may have declared some, so this is no error."""
+        if self._body is None and self._takes_prompts:
+            logging.getLogger("beeos.agents").warning(
+                "this start declares no agent, and people can write only to a declared one. "
+                "Unless the instance has one already, give --agent-name NAME (agent_name=)"
+            )
+
+    def on_lease(self, background: Pool) -> None:
+        """On the lease's thread."""
+        if self.is_pending and not self._has_begun and self._keeper.valid():
+            self._has_begun = True
+            background.submit(self._keep_trying)
+
+    def _keep_trying(self) -> None:
+        """Even a refusal may pass, once the instance's owner has put something right."""
+        last_cause = None
+        for delay in backoff.RECONNECT.delays():
+            try:
+                if self._keeper.valid():  # Cloud takes a sync only while there is a lease
+                    self._caller.call("agentSync", body=self._body)
+                    self.is_pending = False
+                    log.info("the agent is declared to Cloud")
+                    return
+            except Cancelled:
+                pass
+            except Exception as error:  # a signer may raise anything
+                cause = type(error), getattr(error, "status", None)
+                level = logging.DEBUG if cause == last_cause else logging.ERROR
+                log.log(level, "the agent is not declared yet, so nobody can address it: %s", error)
+                last_cause, delay = cause, max(delay, getattr(error, "retry_after", None) or 0)
+            if self.stop.wait(delay):
+                return

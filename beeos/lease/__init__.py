@@ -1,6 +1,6 @@
 """Registering with Cloud and holding the lease."""
 
-from ..wire._lease import Lease
+from ..wire._answers import Lease
 from ._client import Client
 
 __all__ = ["Client", "Lease"]

@@ -6,15 +6,14 @@ import os
 from typing import Callable, Iterable, Optional, TypeVar
 
 from .. import backoff
-from .._net.transport import Transport
-from .._runtime.callbacks import blocking
-from .._runtime.face import Face, core_of
+from .._net.http import Transport
+from .._runtime import Face, core_of
+from .._runtime.threads import blocking
 from ..errors import BeeOSError
-from ..wire._lease import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
+from ..wire._answers import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
 from ..wire._types import ConnectionState
 from ._identity import IdentityStore
-from ._keeper import Keeper
-from ._registrar import Registrar
+from ._keeper import Keeper, Registrar
 
 _OnChange = TypeVar("_OnChange", bound=Callable[[Optional[Lease]], object])
 _OnStarvation = TypeVar("_OnStarvation", bound=Callable[[float, bool], object])

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
+import socket
 import time
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from .._runtime.paths import expand, private_file, private_folder
-from ..errors import ConfigError, StateError
-from ..wire._json import as_object, counter, need
-from ..wire._time import format_time
-from . import _place
+from .._runtime.host import expand, private_file, private_folder, steady
+from ..errors import ConfigError, ProtocolError, StateError
+from ..wire._json import as_object, counter, format_time, need, parse_time
 
 FILE_NAME = "runtime-registration-identity.json"
-_VERSION = 1
+PLACE_NAME = "place"
+_VERSION = _PLACE_VERSION = 1
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST")
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 _OPEN_ELSEWHERE = (5, 32)  # Windows' errors for replacing a file that some program has open
@@ -114,7 +115,7 @@ def save(folder: Path, identity: Identity) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
-        _place.note(folder, identity.registrationId)
+        note_place(folder, identity.registrationId)
         if os.name == "posix":
             descriptor = os.open(folder, os.O_RDONLY)
             try:
@@ -160,7 +161,7 @@ class IdentityStore:
         may_resume = (
             self._saving
             and identity == saved
-            and _place.is_original(self.folder / FILE_NAME, identity.registrationId)
+            and is_original(self.folder / FILE_NAME, identity.registrationId)
         )
         if saved and not may_resume:
             log.info("the saved registration may be in use elsewhere, so a new one is made")
@@ -178,9 +179,9 @@ class IdentityStore:
         if self._is_put_off:
             self._adopt(self.identity)
             return False
-        is_noted = _place.is_noted(self.folder, self.identity.registrationId)
+        has_place = is_noted(self.folder, self.identity.registrationId)
         with contextlib.suppress(StateError):
-            if is_noted and load(self.folder) == self.identity:
+            if has_place and load(self.folder) == self.identity:
                 return False
         save(self.folder, self.identity)
         return True
@@ -197,3 +198,52 @@ class IdentityStore:
                 log.warning("%s. It is saved once no other program has it open", error)
             self._is_put_off = True
         self.identity = identity
+
+
+# Telling the state folder in which an identity was saved from a copy of it.
+#
+# Replaying a saved registration resumes its lease, even while another process holds that lease. So
+# only the original may replay. A copy registers anew, and Cloud then makes it wait for the other.
+#
+# Beside the identity, a file notes where that very registration was saved: in which folder of which
+# disk, since which boot of which machine. A copy, a snapshot and a clone all differ in one of
+# those.
+
+
+_SAVING_TAKES = 0.25  # seconds
+
+
+def note_place(folder: Path, registration_id: str) -> None:
+    private_file(folder / PLACE_NAME)
+    (folder / PLACE_NAME).write_bytes(_describe_place(folder, registration_id))
+
+
+def is_noted(folder: Path, registration_id: str) -> bool:
+    with contextlib.suppress(OSError):
+        return (folder / PLACE_NAME).read_bytes() == _describe_place(folder, registration_id)
+    return False
+
+
+def is_original(identity_file: Path, registration_id: str) -> bool:
+    """When in doubt it says no, which costs only the wait for the last lease to run out."""
+    folder = identity_file.parent
+    if (folder / PLACE_NAME).exists():
+        return is_noted(folder, registration_id)
+    # Earlier releases and the vendor's SDK note no place. But copying a file changes its ctime.
+    with contextlib.suppress(OSError, KeyError, ProtocolError):
+        saved_at = parse_time(str(json.loads(identity_file.read_bytes())["updatedAt"]))
+        booted_at = time.time() - steady()
+        return (
+            saved_at > booted_at and abs(identity_file.stat().st_ctime - saved_at) < _SAVING_TAKES
+        )
+    return False
+
+
+def _describe_place(folder: Path, registration_id: str) -> bytes:
+    boot_id = Path("/proc/sys/kernel/random/boot_id")  # only Linux has it
+    machine = boot_id.read_text() if boot_id.exists() else socket.gethostname()
+    # The path counts too: a live harness whose folder is moved away goes on in a new one.
+    status, path = folder.stat(), os.path.realpath(folder)
+    facts = registration_id, machine, status.st_dev, status.st_ino, path
+    digest = hashlib.sha256(ascii(facts).encode())
+    return f"{_PLACE_VERSION} {digest.hexdigest()}\n".encode()

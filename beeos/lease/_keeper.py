@@ -14,24 +14,34 @@ A lease is judged on this machine's steady clock, so Cloud may end one before we
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from functools import partial
-from typing import Any, Callable, Counter
+from typing import Any, Callable, Counter, Iterable
 
 from .. import backoff
-from .._runtime.callback_queue import CallbackQueue
-from .._runtime.clock import steady
-from .._runtime.forks import Birthplace
-from .._runtime.signals import wait_in_steps
-from .._runtime.threads import WatchedEvent, call_each, call_user_code, join, spawn
+from .._net.caller import Caller, Scope
+from .._net.http import Http
+from .._runtime.host import Birthplace, steady, wait_in_steps
+from .._runtime.threads import (
+    CallbackQueue,
+    Pool,
+    WatchedEvent,
+    call_each,
+    call_in_fresh_context,
+    call_user_code,
+    join,
+    spawn,
+)
+from ..backoff import ONCE
 from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LeaseLost, StateError
-from ..wire._lease import Lease
-from ..wire._time import parse_time
-from ..wire._types import ConnectionState
-from ._identity import FILE_NAME, IdentityStore
-from ._registrar import Registrar
+from ..wire._answers import Lease
+from ..wire._json import parse_time, present
+from ..wire._routes import advertised
+from ..wire._signing import with_proof
+from ..wire._types import ConnectionState, JsonObject
+from ._identity import FILE_NAME, Identity, IdentityStore
 from ._state import Action, Step, after_heartbeat, after_register
-from ._upkeep import Upkeep
 
 log = logging.getLogger("beeos.lease")
 
@@ -301,3 +311,86 @@ def _answer(call: Callable[..., Any], stop: WatchedEvent, *args: Any) -> Any:
 def _raise_if_stopped(stop: WatchedEvent) -> None:
     if stop.is_set():
         raise Cancelled("the lease client is stopping")
+
+
+# One registration or one heartbeat, which gives Cloud's JSON as it came.
+
+
+class Registrar:
+    def __init__(self, http: Http, instance_id: str, revision: str, digest: str) -> None:
+        self._http, self.instance_id, self.clock = http, instance_id, http.clock
+        self._offer: JsonObject = {
+            "contractRevision": revision,
+            "manifestDigest": digest,
+            "runtimeRpcProtocolVersion": 1,
+        }
+
+    def advertise(self, methods: Iterable[str], capabilities: Iterable[str]) -> None:
+        methods, capabilities = advertised(methods, capabilities)
+        self._offer.update(runtimeMethods=methods, capabilities=capabilities)
+
+    def register(self, stop: WatchedEvent, identity: Identity) -> Any:
+        return self._prove(stop, "register", {**identity._asdict(), **self._offer})
+
+    def heartbeat(
+        self,
+        stop: WatchedEvent,
+        lease: Lease,
+        status: Callable[[], str | None] | None,
+        timeout: float,
+    ) -> Any:
+        payload = present(
+            leaseId=lease.lease_id,
+            handlerIdentity=lease.handler_identity,
+            runtimeEpoch=lease.runtime_epoch,
+            msConnectionStatus=None if status is None else call_in_fresh_context(status),
+        )
+        return self._prove(stop, "heartbeat", payload, lease.registration_id, timeout=timeout)
+
+    def _prove(
+        self,
+        stop: WatchedEvent,
+        purpose: str,
+        payload: JsonObject,
+        *ids: str,
+        timeout: float | None = None,
+    ) -> Any:
+        def build(_: None) -> JsonObject:
+            return with_proof(
+                self._http.key,
+                f"runtime.{purpose}",
+                self.instance_id,
+                payload,
+                now=self.clock.now(),
+                nonce=os.urandom(18),
+            )
+
+        caller = Caller(self._http, Scope(None, stop, ONCE))  # the keeper has its own schedule
+        return caller.call(f"runtime{purpose.title()}", *ids, build=build, timeout=timeout)
+
+
+# Looking after the state folder on a thread of its own, so that no heartbeat waits for the disk.
+#
+# The `lease` thread asks for a round, and the `upkeep` thread does it.
+
+
+class Upkeep:
+    def __init__(self, chore: Callable[[], object]) -> None:
+        self._chore, self._pool = chore, Pool("upkeep", 1)
+        self._is_queued = False  # so that at most one round waits behind a slow one
+        self.identity_lock = threading.Lock()  # held while the identity's file is written
+
+    def start(self) -> None:
+        self._pool.keep_one()
+
+    def ask(self) -> None:
+        if not self._is_queued:
+            self._is_queued = True
+            self._pool.submit(self._run)
+
+    def join(self, timeout: float) -> None:
+        self._pool.join(timeout)
+
+    def _run(self) -> None:
+        self._is_queued = False
+        self._chore()

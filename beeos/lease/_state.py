@@ -7,10 +7,9 @@ import enum
 from typing import Any, NamedTuple
 
 from ..errors import ApiError, ConfigError, ProtocolError
-from ..wire._assumed_http import is_clouds_refusal
-from ..wire._json import counter, need
-from ..wire._lease import Lease, classify_conflict, credential_of
-from ..wire._time import parse_time
+from ..wire._answers import Lease, classify_conflict, credential_of
+from ..wire._assumed import is_clouds_refusal
+from ..wire._json import counter, need, parse_time
 from ._identity import Identity
 
 

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Callable
 
 from .. import backoff, gateway, lease
 from .._net import trace
-from .._net.scope import ONCE, Scope
+from .._net.caller import Scope
+from .._net.http import Transport
 from .._net.socket_loop import Refused, Socket, SocketLoop
-from .._net.transport import Transport
-from .._runtime.clock import steady
-from .._runtime.face import core_of
+from .._runtime import core_of
+from .._runtime.host import steady
 from .._runtime.threads import call_each
+from ..backoff import ONCE
 from ..wire import _frames
 from ..wire._json import utf8
 from ..wire._types import ConnectionState

@@ -21,7 +21,7 @@ import termios
 import threading
 from typing import Callable
 
-from .._runtime.clock import steady
+from .._runtime.host import steady
 from .._runtime.threads import join, spawn
 from ..errors import BeeOSError, LimitError
 from ..process import child_environment, end_session

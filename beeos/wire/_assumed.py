@@ -1,7 +1,7 @@
 """Operation and chat shapes that the published reference does not state.
 
 They come from the vendor's tests or older APIs, or are our own reading. docs/assumptions.md
-lists each. A correction from the hosted Cloud goes here, or in the other `_assumed_*` modules.
+lists each. A correction from the hosted Cloud goes here, or in the module that it names.
 """
 
 from __future__ import annotations
@@ -13,10 +13,19 @@ from typing import Any, Iterable, NamedTuple
 from typing_extensions import get_args
 
 from ..errors import ApiError, BeeOSError, ConfigError, OperationError, ProtocolError
-from ._clip import clip_text
-from ._json import as_object, check_depth, copied, first, listed, present, utf8
-from ._methods import CANCEL, CLEAR, PROMPT
-from ._time import format_time, parse_time
+from ._json import (
+    as_object,
+    check_depth,
+    clip_text,
+    copied,
+    first,
+    format_time,
+    listed,
+    parse_time,
+    present,
+    utf8,
+)
+from ._routes import CANCEL, CLEAR, PROMPT
 from ._types import JsonObject, Message, MessagePatch, Part, Run, required_keys
 
 STARTED = "runtime_operation_started"
@@ -370,3 +379,27 @@ def check_part(part: Any) -> None:
     missing = required_keys(_PART_FIELDS[kind]) - part.keys()
     if missing:
         raise ConfigError(f"a {kind} part needs {', '.join(sorted(missing))}")
+
+
+# Telling Cloud's own answers from those of a proxy or a login page in front of it.
+#
+# The published reference does not state these signs; docs/assumptions.md lists them.
+
+
+def is_page(body: str) -> bool:
+    return body.lstrip("\ufeff \t\r\n").startswith("<")
+
+
+def is_clouds_answer(status: int, body: bytes) -> bool:
+    """Cloud accepts a call with a JSON object, or with 204."""
+    text = body.strip(b"\xef\xbb\xbf \t\r\n")
+    return status == 204 or (text.startswith(b"{") and text.endswith(b"}"))
+
+
+def is_clouds_refusal(error: ApiError) -> bool:
+    """Cloud's has a code, or is plain text with a status that no proxy makes up.
+
+    A 413 is believed whoever sends it, since sending less helps either way.
+    """
+    plain = error.status in (409, 410, 422) and not is_page(error.body)
+    return error.code is not None or plain or error.status == 413

@@ -6,8 +6,7 @@ from typing import Any, Iterator, NamedTuple, Union
 
 from ..errors import BeeOSError
 from . import _answers
-from ._clip import decode_clipped
-from ._json import WRAPPED_DEPTH, as_object, encode
+from ._json import WRAPPED_DEPTH, as_object, decode_clipped, encode
 from ._types import Message
 
 PONG = "{}"

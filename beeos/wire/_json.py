@@ -1,10 +1,17 @@
-"""JSON as it crosses the wire: compact UTF-8, bounded in depth, checked on the way in."""
+"""JSON as it crosses the wire: compact UTF-8, bounded, and checked on the way in.
+
+Also its clipped and its canonical form, and the timestamps that it holds.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import math
 import re
+from datetime import datetime, timezone
 from decimal import Decimal
+from json.encoder import encode_basestring
 from typing import Any, Iterable, TypeVar
 
 from ..errors import ConfigError, LimitError, ProtocolError
@@ -144,3 +151,152 @@ def _pruned(text: str) -> str:
                 start = token.end()
             depth -= 1
     return "".join(kept) + text[start:]
+
+
+# Cutting text and JSON down to a limit. What is cut ends in a mark that says so.
+
+
+MARK = "… (clipped)"
+
+
+def text_size(text: str) -> int:
+    """The bytes that text takes between the quotes of a JSON string."""
+    return len(encode(text)) - 2
+
+
+def clip_text(text: str, limit: int) -> str:
+    """The text if its `text_size` is within the limit, or else as much as fits with the mark."""
+    data = encode(text[: limit + 1])[1:-1]
+    if len(data) <= limit:
+        return text
+    for end in range(limit - text_size(MARK), 0, -1):
+        try:
+            return str(json.loads(f'"{data[:end].decode()}"')) + MARK
+        except ValueError:  # the cut is inside a character or an escape
+            continue
+    return MARK
+
+
+def clip_json(value: Any, limit: int) -> Any:
+    """JSON that is over the limit becomes the start of its text."""
+    if isinstance(value, str):
+        return clip_text(value, limit)
+    data = encode(value)
+    return value if len(data) <= limit else clip_text(data.decode(), limit)
+
+
+def clip_depth(value: Any, depth: int) -> Any:
+    """A copy with the mark in place of each list or object that lies deeper than this."""
+    if not isinstance(value, (dict, list, tuple)):
+        return value
+    if depth == 0:
+        return MARK
+    if isinstance(value, dict):
+        return {name: clip_depth(item, depth - 1) for name, item in value.items()}
+    return [clip_depth(item, depth - 1) for item in value]
+
+
+def decode_clipped(data: bytes | str, depth: int, *, exact: bool = False) -> Any:
+    """Decode what others wrote, where one item that is too deep must not spoil the rest."""
+    value = decode_batch(data, exact=exact)
+    try:
+        check_depth(value, depth)
+    except LimitError:
+        return clip_depth(value, depth)
+    return value
+
+
+# RFC 8785 canonical JSON, and the hashes made over it.
+
+
+def canonical_json(value: object) -> bytes:
+    """The RFC 8785 form of a value. Refuses what has none, and integers a double would change."""
+    return _bytes(value, rounding=False)
+
+
+def domain_hash(domain: str, value: object) -> str:
+    # Cloud hashes numbers as doubles, so a large integer in its data is rounded here too.
+    return hashlib.sha256(domain.encode() + b"\n" + _bytes(value, rounding=True)).hexdigest()
+
+
+def _bytes(value: object, rounding: bool) -> bytes:
+    try:
+        return _text(value, rounding, MAX_DEPTH).encode()
+    except UnicodeEncodeError:
+        raise ConfigError("canonical JSON cannot hold a lone surrogate") from None
+    except OverflowError:
+        raise ConfigError("canonical JSON cannot hold a number beyond a double") from None
+
+
+def _text(value: object, rounding: bool, room: int) -> str:
+    if isinstance(value, str):
+        return encode_basestring(value)
+    if isinstance(value, (dict, list, tuple)):
+        if not room:
+            raise LimitError(f"JSON is nested more than {MAX_DEPTH} levels deep")
+        if not isinstance(value, dict):
+            return "[" + ",".join([_text(item, rounding, room - 1) for item in value]) + "]"
+        members = [
+            f"{encode_basestring(name)}:{_text(value[name], rounding, room - 1)}"
+            for name in sorted(value, key=_code_units)
+        ]
+        return "{" + ",".join(members) + "}"
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int):
+        text = _number(float(value))
+        if not rounding and float(value) != value and text != str(value):
+            raise ConfigError("canonical JSON would round this integer; send it as a string")
+        return text
+    if isinstance(value, float):
+        return _number(float(value))
+    raise ConfigError(f"canonical JSON cannot hold a {type(value).__name__}")
+
+
+def _code_units(name: object) -> bytes:
+    if not isinstance(name, str):
+        raise ConfigError("canonical JSON needs text for the keys of an object")
+    return name.encode("utf-16-be")
+
+
+def _number(value: float) -> str:
+    """ECMAScript's Number::toString. Python's repr has the same digits in another layout."""
+    if not math.isfinite(value):
+        raise ConfigError("canonical JSON cannot hold NaN or an infinity")
+    if value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    if 1e-6 <= abs(value) < 1e21:
+        return format(Decimal(repr(value)), "f")
+    digits, exponent = repr(value).split("e")
+    return f"{digits}e{int(exponent):+d}"
+
+
+# RFC 3339 timestamps, to and from Unix seconds.
+
+
+_RFC3339 = re.compile(r"(\d{4}-\d\d-\d\d)[Tt ](\d\d:\d\d:\d\d)(\.\d+)?(?:[Zz]|([+-]\d\d:\d\d))")
+
+
+def format_time(seconds: float) -> str:
+    moment = datetime.fromtimestamp(seconds, timezone.utc)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def parse_time(text: object) -> float:
+    # Before 3.11, fromisoformat takes neither "Z" nor nine fractional digits.
+    found = _RFC3339.fullmatch(str(text))
+    if found:
+        day, clock, fraction, zone = found.groups()
+        try:
+            whole = datetime.fromisoformat(f"{day}T{clock}{zone or '+00:00'}")
+            return whole.timestamp() + float(fraction or 0)
+        except ValueError:
+            pass
+    raise ProtocolError(f"{str(text)[:40]!r} is not an RFC 3339 timestamp")
+
+
+def unix_seconds(expiry: float) -> float:
+    """A token's expiry, which comes in seconds or in milliseconds."""
+    return expiry / 1000 if expiry >= 10**12 else expiry

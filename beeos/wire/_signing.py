@@ -8,8 +8,7 @@ from typing import Any, Mapping
 from urllib.parse import unquote
 
 from ..keys import Key
-from ._canonical import domain_hash
-from ._time import format_time
+from ._json import domain_hash, format_time
 
 _PROOF_DOMAINS = {
     "runtime.register": "beeos.runtime.registration.v1",

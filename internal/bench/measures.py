@@ -12,7 +12,7 @@ from typing import Callable
 
 from websocket import ABNF
 
-from beeos.journal._store import Journal
+from beeos.journal import Journal
 from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
 

@@ -9,7 +9,7 @@ import threading
 from typing import Iterator
 
 from beeos import Harness, Prompt, delivery
-from beeos._runtime.face import core_of
+from beeos._runtime import core_of
 from beeos.wire import Delivery
 
 from . import bot

@@ -121,15 +121,15 @@ def echo(call: Call) -> Any:
 _WITHOUT = os.environ.get("CHAOS_WITHOUT")
 _one_at_a_time = threading.Lock()  # without fairness, it is held through a call to Cloud
 if _WITHOUT == "journal":
-    from beeos.journal._store import Journal
+    from beeos.journal import Journal
 
     mock.patch.multiple(Journal, find=lambda *_: None, begin=lambda *_, **__: True).start()
 elif _WITHOUT == "stops":
-    from beeos.harness._missed_stops import MissedStops
+    from beeos.harness._stop import MissedStops
 
     mock.patch.object(MissedStops, "_read_rows", lambda *_: None).start()
 elif _WITHOUT == "fence":
-    from beeos._net.scope import Pinned
+    from beeos._net.caller import Pinned
     from beeos.delivery._intake import Intake
 
     _lose = Intake._lose

@@ -12,17 +12,19 @@ from unittest import mock
 from beeos import BeeOSError, chat
 from beeos.chat._history import History
 from beeos.harness._relay import read_request
-from beeos.wire import _answers, _terminal
+from beeos.wire import _answers, _frames
 from beeos.wire._json import decode
 from harness_runner._acp import _protocol
 from harness_runner._acp._mirror import Mirror
 
 
 def terminal(data: bytes) -> object:
-    frame = _terminal.read(data)
+    frame = _frames.parse_terminal_frame(data)
     if frame:
         assert len(frame.data) <= 16_384 and (frame.kind == "input" or not frame.data)
-        answer = _terminal.write("error", frame.client_id, frame.terminal_id, 1, why=frame.problem)
+        answer = _frames.terminal_frame(
+            "error", frame.client_id, frame.terminal_id, 1, why=frame.problem
+        )
         assert json.loads(answer)["type"] == "terminal.error"
     return frame and frame.kind != "malformed"
 

@@ -11,6 +11,7 @@ import contextvars
 import copy
 import functools
 import http.client
+import importlib
 import logging
 import os
 import queue
@@ -20,7 +21,7 @@ import ssl
 import sys
 from types import SimpleNamespace
 from typing import Any, Callable, Iterator, Mapping
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import requests
 import urllib3
@@ -28,14 +29,11 @@ from requests.adapters import HTTPAdapter
 from requests.utils import get_environ_proxies, select_proxy
 from urllib3.connection import HTTPConnection
 
-from .._runtime.clock import steady
-from .._runtime.paths import expand
+from .._runtime.host import expand, steady
 from ..errors import BeeOSError, Cancelled, ConfigError, NetworkError
 from ..wire._redact import scrub
 from ..wire._routes import is_loopback
 from .exchange import Exchange, TimedReader
-from .nested_tls import NestedTlsSocket
-from .proxy import proxy_url
 from .shortcut import Shortcut
 
 _POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
@@ -395,3 +393,92 @@ def _emptied(manager: Any) -> Any:
     own.connection_pool_kw = {**manager.connection_pool_kw, "maxsize": _POOL_SIZE, "block": False}
     own.pools = type(manager.pools)(10, dispose_func=lambda pool: pool.close())
     return own
+
+
+# A proxy setting as people write it.
+
+
+_SCHEMES = ("http", "https", "socks4", "socks4a", "socks5", "socks5h")
+_PROXY = re.compile(
+    r"(?:(?:(\w+):)?//)?(?:(.*)@)?"  # scheme and login
+    r"([\w.~%-]+|\[[0-9a-fA-F:.]+(?:%[\w.~%-]+)?\])(?::0*(\d{1,5})?)?"  # host and port
+    r"(?:[/?#].*)?"  # requests ignores a path
+)
+
+
+def proxy_url(text: str) -> str:
+    """With a scheme, and with its login escaped. No error quotes it: it may hold a password."""
+    found = _PROXY.fullmatch(text.strip().strip("\"'"))
+    if not found or int(found[4] or 0) > 65_535:
+        raise _unusable("it must look like http://host:port or http://user:password@host:port")
+    scheme, login, host, port = (found[1] or "http").lower(), found[2], found[3], found[4]
+    if scheme not in _SCHEMES:
+        raise _unusable(f"its scheme must be one of {', '.join(_SCHEMES)}")
+    if scheme.startswith("socks"):
+        try:
+            importlib.import_module("socks")
+        except ImportError as error:
+            raise _unusable(f"a SOCKS proxy needs the package PySocks ({error})") from None
+    if login:
+        user, _, password = map(unquote, login.partition(":"))
+        if scheme.startswith("http") and max(map(ord, user + password), default=0) > 255:
+            raise _unusable("its login holds characters that a proxy login cannot")
+        login = f"{quote(user, safe='')}:{quote(password, safe='')}@"
+    return f"{scheme}://{login or ''}{host}{f':{port}' if port else ''}"
+
+
+def _unusable(why: str) -> ConfigError:
+    return ConfigError(
+        f"the proxy (HTTPS_PROXY, HTTP_PROXY or the session's) cannot be used: {why}"
+    )
+
+
+# TLS inside the TLS of an https:// proxy, as a socket that need not block.
+#
+# urllib3 makes the connection, but its wrapper loses bytes when a write would block. So this takes
+# over the wrapper's TLS state. One thread uses it at a time.
+
+
+_RECORD = 16_384
+
+
+class NestedTlsSocket:
+    def __init__(self, wrapper: Any) -> None:
+        self.socket, self._tls = wrapper.socket, wrapper.sslobj
+        self._incoming, self._outgoing = wrapper.incoming, wrapper.outgoing
+        self._unsent = b""  # encrypted
+        self._taken = 0  # how many of the caller's bytes those stand for
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.socket, name)
+
+    def send(self, data: bytes) -> int:
+        """After a write that would block, call again with the same bytes first."""
+        if not self._unsent:
+            self._taken = self._tls.write(data[:_RECORD])
+            self._unsent = self._outgoing.read()
+        while self._unsent:
+            count = self.socket.send(self._unsent)
+            if not count:
+                raise BlockingIOError
+            self._unsent = self._unsent[count:]
+        return self._taken
+
+    def sendall(self, data: bytes) -> None:
+        while data:
+            data = data[self.send(data) :]
+
+    def recv(self, count: int) -> bytes:
+        """Reads every whole record that has come, since no selector would tell of those left."""
+        data = b""
+        while True:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                while len(data) < count and (piece := self._tls.read(count - len(data))):
+                    data += piece
+                return data
+            if data:
+                return data
+            encrypted = self.socket.recv(_RECORD)
+            if not encrypted:
+                return b""
+            self._incoming.write(encrypted)
