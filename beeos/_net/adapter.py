@@ -1,7 +1,7 @@
-"""With `shortcut`, all that knows the private parts of requests, urllib3 and websocket-client.
+"""All that knows the insides of requests, urllib3 and websocket-client.
 
 A prepared request goes straight to an adapter. That skips `.netrc`, cookies and redirects, none of
-which may touch a credential.
+which may touch a credential. Any thread may send, and there is no lock but the pool's own.
 """
 
 from __future__ import annotations
@@ -34,7 +34,6 @@ from ..errors import BeeOSError, Cancelled, ConfigError, NetworkError
 from ..wire._redact import scrub
 from ..wire._routes import is_loopback
 from .exchange import Exchange, TimedReader
-from .shortcut import Shortcut
 
 _POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
 _IDLE_LIFETIME = 60.0  # seconds without a request, after which a kept connection is closed
@@ -116,7 +115,7 @@ class Endpoint:
         else:
             pool = adapter.get_connection(origin, self.proxies)
         adapter.cert_verify(pool, origin, self.verify, self._cert)
-        connection = (pool.pool if isinstance(pool, Shortcut) else pool)._new_conn()
+        connection = pool._new_conn()
         undo.callback(connection.close)
         if proxy.startswith("https:"):
             pool._prepare_proxy(connection)  # which connects
@@ -349,14 +348,12 @@ class _PlainAdapter(_Adapter):
 
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
         if self._pool is None:
-            pool = super().get_connection_with_tls_context(*args, **kwargs)
-            self._pool = pool if self._proxy else Shortcut(pool)
+            self._pool = super().get_connection_with_tls_context(*args, **kwargs)
         return self._pool
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         if conn is not self._prepared:
-            pool = conn.pool if isinstance(conn, Shortcut) else conn
-            super().cert_verify(pool, url, verify, cert)
+            super().cert_verify(conn, url, verify, cert)
             self._prepared = conn
 
     def request_url(self, request: Any, proxies: Any) -> Any:

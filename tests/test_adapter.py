@@ -1,4 +1,4 @@
-"""The short way through a pool must give what the libraries' own way gives."""
+"""Our slimmer adapter must give what a user's own gives."""
 
 import socket
 import threading
@@ -30,7 +30,7 @@ ANSWERS = [
 
 
 class UsualWay(HTTPAdapter):
-    """A user's own adapter never takes the shortcut."""
+    """A user's own adapter goes through all of requests."""
 
 
 def exchange(listener, adapter, target, answer):
@@ -61,5 +61,5 @@ def exchange(listener, adapter, target, answer):
 def test_both_ways_send_and_read_the_same(target, answer):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(5)
-        short = exchange(listener, HTTPAdapter(), target, answer)
-        assert short == exchange(listener, UsualWay(), target, answer)
+        ours = exchange(listener, HTTPAdapter(), target, answer)
+        assert ours == exchange(listener, UsualWay(), target, answer)
