@@ -6,11 +6,13 @@ import contextlib
 import dataclasses
 import datetime
 import enum
+import itertools
 import math
 import uuid
 from collections import deque
 from collections.abc import Mapping, Set
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Any, Callable, ContextManager
 
 from ..errors import BeeOSError, LimitError
@@ -47,7 +49,7 @@ class Tool:
 
     def set_name(self, name: str) -> None:
         """Replace the name, for an agent that describes a call only once it knows more."""
-        self._use["name"] = str(name)[:200]
+        self._use["name"] = clip_text(str(name), _MAX_NAME)
         self.set_arguments(None)
 
     def set_arguments(self, arguments: Any) -> None:
@@ -93,64 +95,70 @@ class Tool:
                 draft.parts.leave_out_tool()
 
 
-def _as_json(value: Any) -> Any:
-    """A copy that later changes cannot reach. What has no form in JSON becomes its text."""
-    with contextlib.suppress(BeeOSError):
-        return decode(encode(value, _DEPTH), exact=True)
-    try:
-        return decode(encode(plain(value, _DEPTH)), exact=True)
-    except Exception:  # a model's own serializer may raise anything
-        return str(value)
-
-
 def _clipped(value: Any, draft: Draft) -> Any:
     return clip_json(value, min(MAX_SHOWN, draft.parts.room // 8))
 
 
-# The objects that tools take and give, as the plain values that JSON has.
+def _as_json(value: Any) -> Any:
+    """A copy that later changes cannot reach, and that ends soon after it is too large to show."""
+    room = MAX_SHOWN  # each value takes from it no more than the bytes of its JSON
 
+    def copy(value: Any, within: tuple[int, ...]) -> Any:
+        """`within` has the ids of the objects that hold this one."""
+        nonlocal room
+        room -= 1
+        if id(value) in within:
+            return MARK
+        within, value = (*within, id(value)), _opened(value)
+        if not isinstance(value, (Mapping, Set, list, tuple, deque)):
+            value = _scalar(value)
+            room -= len(value) if isinstance(value, str) else 0
+            return value
+        if len(within) > _DEPTH:
+            return MARK
+        kept = itertools.takewhile(lambda _: room >= 0, value)
+        if isinstance(value, Mapping):
+            return {_key(copy(key, within)): copy(value[key], within) for key in kept}
+        items = [copy(item, within) for item in kept]
+        return sorted(items, key=str) if isinstance(value, Set) else items
 
-def plain(value: Any, depth: int, within: tuple[int, ...] = ()) -> Any:
-    """A copy of at most `depth` levels. `within` has the ids of the objects that hold this one."""
-    if id(value) in within:
-        return MARK
-    within = (*within, id(value))
-    value = _opened(value)
-    if not isinstance(value, (Mapping, Set, list, tuple, deque)):
-        return _scalar(value)
-    if len(within) > depth:
-        return MARK
-    if isinstance(value, Mapping):
-        return {_key(key): plain(item, depth, within) for key, item in value.items()}
-    items = [plain(item, depth, within) for item in value]
-    return sorted(items, key=str) if isinstance(value, Set) else items
+    try:
+        return decode(encode(copy(value, ())), exact=True)
+    except Exception:  # a model's own serializer may raise anything
+        return f"<{type(value).__name__}>"
 
 
 def _opened(value: Any) -> Any:
-    """What an enum, a model or a dataclass holds. Models are known by their methods."""
+    """What an enum, a model or a record holds. Models are known by their methods."""
     kind = type(value)
     if isinstance(value, enum.Enum):
         return _opened(value.value)
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
     if hasattr(kind, "model_dump"):  # pydantic 2
         return value.model_dump()
     if hasattr(kind, "__fields__") and hasattr(kind, "dict"):  # pydantic 1
         return value.dict()
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
         # A field is often kept out of the repr because it is a secret.
-        names = [field.name for field in dataclasses.fields(value) if field.repr]
-        return {name: getattr(value, name, None) for name in names}
+        fields = (
+            dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else kind.__attrs_attrs__
+        )
+        return {field.name: getattr(value, field.name, None) for field in fields if field.repr}
     return value
 
 
 def _scalar(value: Any) -> Any:
+    """What has no form in JSON becomes its text."""
     if isinstance(value, (datetime.date, datetime.time)):
         return value.isoformat()
+    if isinstance(value, (str, bytes, bytearray)):
+        return str(value[: MAX_SHOWN + 1])
     is_number = (isinstance(value, float) and math.isfinite(value)) or (
         isinstance(value, Decimal) and value.is_finite()
     )
-    return value if is_number or value is None or isinstance(value, (str, int)) else str(value)
+    return value if is_number or value is None or isinstance(value, int) else str(value)
 
 
 def _key(key: Any) -> Any:
-    key = _scalar(_opened(key))
-    return str(key) if isinstance(key, Decimal) else key
+    return str(key) if isinstance(key, (Decimal, list, dict)) else key
