@@ -38,6 +38,7 @@ from .exchange import Exchange, TimedReader
 _POOL_SIZE = 256  # connections kept for reuse; a request never waits for one
 _IDLE_LIFETIME = 60.0  # seconds without a request, after which a kept connection is closed
 _SWEEP_INTERVAL = 10.0
+_RECORD = 16_384  # bytes of a TLS record
 _FAILURES = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
 
 _exchange: contextvars.ContextVar[Exchange] = contextvars.ContextVar("exchange")
@@ -61,10 +62,11 @@ class Endpoint:
                 raise ConfigError(
                     f"the CA bundle {verify} does not exist; check REQUESTS_CA_BUNDLE"
                 )
+        _check_urllib3()
         _check_gevent(origin)
         proxy = proxy_url(proxy) if proxy and proxy.strip() else ""
         self.proxies, self.verify = {"all": proxy} if proxy else {}, verify
-        self._origin, self._cert = origin, session.cert
+        self._origin, self._cert, self._sweep_at = origin, session.cert, 0.0
         self._adapter = _own_copy(session.get_adapter(origin + "/"), proxy)
         for name in ("urllib3.connectionpool", "urllib3.connection"):
             logging.getLogger(name).addFilter(_is_not_ours)
@@ -72,6 +74,10 @@ class Endpoint:
     def close(self) -> None:
         if isinstance(self._adapter, _Adapter):
             self._adapter.close()
+
+    def close_idle_connections(self, idle_for: float) -> None:
+        if isinstance(self._adapter, _Adapter):
+            self._adapter.close_idle_connections(idle_for)
 
     def send(
         self,
@@ -87,8 +93,9 @@ class Endpoint:
         request.headers = requests.structures.CaseInsensitiveDict(headers)
         if isinstance(body, bytes):
             request.headers["Content-Length"] = str(len(body))
-        if isinstance(self._adapter, _Adapter):
-            self._adapter.close_idle_connections()
+        if steady() >= self._sweep_at:  # for those that a burst left
+            self._sweep_at = steady() + _SWEEP_INTERVAL
+            self.close_idle_connections(_IDLE_LIFETIME)
         send = functools.partial(
             self._adapter.send,
             request,
@@ -119,7 +126,7 @@ class Endpoint:
         undo.callback(connection.close)
         if proxy.startswith("https:"):
             pool._prepare_proxy(connection)  # which connects
-            return NestedTlsSocket(connection.sock)
+            return _NestedTlsSocket(connection.sock)
         if proxy.startswith("http:"):
             url = urlsplit(origin)
             port = url.port or (443 if url.scheme == "https" else 80)
@@ -218,6 +225,16 @@ def _network_error(label: str, error: BaseException, exchange: Exchange) -> BeeO
     return NetworkError(f"{label}: {cause}", transient=True)
 
 
+def _check_urllib3() -> None:
+    """Our deadlines and our quick stop hook into `http.client`, on which urllib3 stands."""
+    if http.client.HTTPConnection not in HTTPConnection.__mro__:
+        raise ConfigError(
+            "the installed urllib3 is a fork, such as urllib3-future, which niquests "
+            "brings. On it, no call could be stopped. Remove the fork and reinstall urllib3, or "
+            "install it with URLLIB3_NO_OVERRIDE=1 and --no-binary urllib3-future"
+        )
+
+
 def _check_gevent(origin: str) -> None:
     monkey = sys.modules.get("gevent.monkey")
     if not (monkey and monkey.is_module_patched("socket")):
@@ -243,7 +260,7 @@ class _PyOpenSslSocket:
         return getattr(self._wrapped if hasattr(self._wrapped, name) else self.socket, name)
 
     def send(self, data: bytes) -> int:
-        self._unsent = self._unsent or bytes(data[:16_384])  # a retry must use the same buffer
+        self._unsent = self._unsent or bytes(data[:_RECORD])  # a retry must use the same buffer
         count: int = self._wrapped._send_until_done(self._unsent)
         self._unsent = b""
         return count
@@ -308,7 +325,6 @@ def _timed(kind: type[Any]) -> type[Any]:
 class _Adapter(HTTPAdapter):
     _proxy = ""
     _used_pool: Any = None
-    _last_sweep = 0.0
 
     def proxy_headers(self, proxy: str) -> Any:
         return super().proxy_headers(self._proxy)  # requests 2.27.0 drops the login from `proxy`
@@ -319,12 +335,11 @@ class _Adapter(HTTPAdapter):
         self._used_pool = conn
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
 
-    def close_idle_connections(self) -> None:
-        """Close those that a burst left. The pool never would: it looks only at its newest."""
+    def close_idle_connections(self, idle_for: float) -> None:
+        """The pool never would: it looks only at its newest."""
         pool, now = self._used_pool, steady()
-        if pool is None or now - self._last_sweep < _SWEEP_INTERVAL:
+        if pool is None:
             return
-        self._last_sweep = now
         kept, newest_first = pool.pool, []  # a closed pool has no queue
         with contextlib.suppress(queue.Empty):
             while kept is not None:
@@ -332,7 +347,7 @@ class _Adapter(HTTPAdapter):
         idle = [
             connection
             for connection in filter(None, newest_first)  # None marks a free place
-            if now - getattr(connection, "last_used", 0.0) >= _IDLE_LIFETIME
+            if now - getattr(connection, "last_used", 0.0) >= idle_for
         ]
         for connection in reversed(newest_first):
             pool._put_conn(None if connection in idle else connection)
@@ -392,7 +407,7 @@ def _emptied(manager: Any) -> Any:
     return own
 
 
-# A proxy setting as people write it.
+# A proxy setting as people write it
 
 
 _SCHEMES = ("http", "https", "socks4", "socks4a", "socks5", "socks5h")
@@ -430,16 +445,13 @@ def _unusable(why: str) -> ConfigError:
     )
 
 
-# TLS inside the TLS of an https:// proxy, as a socket that need not block.
-#
-# urllib3 makes the connection, but its wrapper loses bytes when a write would block. So this takes
-# over the wrapper's TLS state. One thread uses it at a time.
+class _NestedTlsSocket:
+    """TLS inside the TLS of an https:// proxy, as a socket that need not block.
 
+    urllib3 makes the connection, but its wrapper loses bytes when a write would block. So this
+    takes over the wrapper's TLS state. One thread uses it at a time.
+    """
 
-_RECORD = 16_384
-
-
-class NestedTlsSocket:
     def __init__(self, wrapper: Any) -> None:
         self.socket, self._tls = wrapper.socket, wrapper.sslobj
         self._incoming, self._outgoing = wrapper.incoming, wrapper.outgoing
