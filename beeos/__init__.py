@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # this never runs, but editors, mypy and PyInstaller read it
     from . import backoff, canvas, chat, claims, delivery, errors, gateway, grants  # noqa: I001
     from . import journal, lease, process, realtime, terminal, wire
     from ._net.http import Transport
-    from .harness import Call, Harness, Prompt
+    from .harness import Call, Harness, Prompt, Request
     from .harness._relay import send
     from .keys import Key, keygen, load_key
     from .wire._json import canonical_json
@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # this never runs, but editors, mypy and PyInstaller read it
 __version__ = "0.2.0"
 
 __all__ = [
-    "Harness", "Call", "Prompt", "Transport", "send",
+    "Harness", "Call", "Prompt", "Request", "Transport", "send",
     "BeeOSError", "OperationError",
     "Key", "keygen", "load_key", "canonical_json",
     "lease", "delivery", "chat", "terminal", "canvas", "gateway", "realtime",
@@ -33,7 +33,7 @@ __all__ = [
 
 # The module that defines each name. Every other name is a module itself.
 _HOMES = {
-    **dict.fromkeys(("Harness", "Call", "Prompt"), ".harness"),
+    **dict.fromkeys(("Harness", "Call", "Prompt", "Request"), ".harness"),
     **dict.fromkeys(("Key", "keygen", "load_key"), ".keys"),
     "Transport": "._net.http",
     "send": ".harness._relay",

@@ -1,7 +1,7 @@
 """What `harness-runner` and the local cloud need of the SDK beyond its public names.
 
-Nothing in the SDK imports this. The command may drive a vendored copy of another release through
-that copy's own `_command`, so the names here must keep their meaning.
+Nothing in the SDK imports this. The command drives a vendored copy through that copy's own
+`_command`, and refuses one of another version.
 """
 
 from __future__ import annotations
@@ -23,7 +23,6 @@ from ._runtime.host import (
 )
 from .backoff import ONCE
 from .chat._turn import create_file
-from .errors import BeeOSError
 from .harness import Call, Harness
 from .harness import _settings as settings
 from .harness._relay import ask
@@ -61,12 +60,8 @@ def is_dialling(harness: Harness) -> bool:
     return core_of(harness).setup.wants_realtime
 
 
-def fatal_error(harness: Harness) -> BeeOSError | None:
-    return harness.error
-
-
 def grant_of(call: Call) -> str | None:
-    return core_of(call).link.grant
+    return core_of(call).grant
 
 
 def observe(

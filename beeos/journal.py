@@ -25,6 +25,7 @@ from typing import IO, Any, NamedTuple
 from ._runtime.host import expand, make_private, private_file, private_folder, undone_in_children
 from .errors import StateError
 from .wire._json import WRAPPED_DEPTH, clip_text, decode_batch, encode, utf8
+from .wire._routes import REQUEST
 
 __all__ = ["Entry", "unsettled"]
 
@@ -59,7 +60,7 @@ class Entry(NamedTuple):
     method: str
     state: str
     tries: int
-    run: Any  # a prompt's registration with Cloud
+    run: Any  # a prompt's registration with Cloud, or the ids and the time of a request's row
     verdict: Any  # the final response and the reply, until Cloud has them
     note: str | None  # why it was refused or given up
 
@@ -80,11 +81,14 @@ class Journal:
         self._open = contextlib.ExitStack()  # closing it closes the database
         self._has_settled = True  # since the log was last emptied
         self._claimed: object = None  # the id of the lock file that is held
+
+    def open(self) -> None:
+        """Raises StateError, with the code "in_use" if another harness has the folder."""
         try:
             self._hold_folder()
             self._connect(None)
         except BaseException:
-            self.close()
+            self._claim.close()
             raise
 
     def close(self) -> None:
@@ -160,10 +164,19 @@ class Journal:
         with self:
             return self._find(operation_id)
 
-    def receive(self, operation_id: str, method: str) -> None:
-        """Record that an operation has had its turn, so Cloud may have a run for it."""
+    def requests(self, count: int) -> list[Entry]:
+        """Other agents' requests, oldest first: the unanswered, and the last `count`."""
+        last = "SELECT seq FROM operations WHERE method = :method ORDER BY seq DESC LIMIT :count"
+        wanted = f"state IN ('received', 'began', 'finished') OR seq IN ({last})"
+        query = f"SELECT {_COLUMNS} FROM operations WHERE method = :method AND ({wanted})"
         with self:
-            self._insert(operation_id, method, "received", None, None)
+            rows = self._db.execute(f"{query} ORDER BY seq", {"method": REQUEST, "count": count})
+            return [entry for entry in map(_entry, rows) if entry.run]
+
+    def receive(self, operation_id: str, method: str, run: Any = None) -> None:
+        """Record that a request came, or that a prompt had its turn and so may have a run."""
+        with self:
+            self._insert(operation_id, method, "received", run and encode(run), None)
 
     def begin(self, operation_id: str, method: str, run: Any, *, again: bool) -> bool:
         """Record, on the disk itself, that a handler starts. False if it may not."""
@@ -194,9 +207,10 @@ class Journal:
         return earlier.verdict if earlier and earlier.verdict else verdict
 
     def settle(self, operation_id: str) -> None:
-        """Cloud has the verdict, so only the fact is kept."""
+        """Cloud has the verdict, so only the fact is kept, and where a request came from."""
+        change = "state = 'settled', run = CASE method WHEN ? THEN run END, verdict = NULL"
         with self:
-            self._update("state = 'settled', run = NULL, verdict = NULL", (), operation_id)
+            self._update(change, (REQUEST,), operation_id)
             self._has_settled = True
 
     def count_try(self, operation_id: str, method: str) -> None:

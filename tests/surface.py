@@ -27,6 +27,8 @@ MADE_FOR_USERS = {
     "Operation",
     "Request",
     "Agent",
+    "Reply",
+    "Tool",
 }
 DUNDERS = ("__enter__", "__exit__", "__iter__")
 

@@ -4,14 +4,13 @@ import math
 
 import pytest
 
-from beeos.harness import _services
-from beeos.harness._operation import Phase
+from beeos._runtime import scheduler
 from support import APPEND, PATCH, PATIENCE, RUN_FINISH, RUN_START, session, until
 
 
 @pytest.fixture(autouse=True)
 def quickly_slow(monkeypatch):
-    monkeypatch.setattr(_services, "SLOW_AFTER", 0.05)
+    monkeypatch.setattr(scheduler, "SLOW_AFTER", 0.05)
 
 
 def sicken(cloud, operation, **fault):
@@ -55,7 +54,7 @@ def test_a_slow_start_waits_for_a_worker_again(cloud, gate, stopped):
     cloud.prompt("other")
     until(lambda: ran)
     sick.clear()
-    until(lambda: session(harness)._roster.operations()[0].phase is Phase.READY)
+    until(lambda: session(harness)._services.workers._returning)
     if stopped:
         cloud.press_stop(slow)
         assert slow.wait().outcome == "cancelled"

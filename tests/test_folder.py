@@ -99,7 +99,7 @@ def test_a_lost_folder_is_noticed_and_written_again(cloud, tmp_path, caplog, how
     second = cloud.prompt("two").wait()
     harness.stop()
     assert json.loads((cloud.state_dir / IDENTITY).read_text())["journalStoreId"] == store
-    kept = session(cloud.serve(harness))._journal
+    kept = session(cloud.serve(harness))._services.journal
     assert [kept.find(each.id).state for each in (first, second)] == ["settled", "settled"]
 
 

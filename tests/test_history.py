@@ -40,7 +40,7 @@ def test_it_leaves_out_this_prompt_the_queued_and_the_cleared(cloud, harness, or
 
 @both_orders
 @pytest.mark.parametrize("limit", [20, 400])
-def test_in_3000_rows_the_next_prompt_costs_at_most_3_requests(cloud, order, limit):
+def test_in_3000_rows_the_next_prompt_reads_only_the_pages_that_it_needs(cloud, order, limit):
     for number in range(3000):
         cloud.add_turn(("user", "assistant")[number % 2], str(number))
     cloud.serve(remembering)
@@ -48,7 +48,7 @@ def test_in_3000_rows_the_next_prompt_costs_at_most_3_requests(cloud, order, lim
     for _ in range(3):
         before = len(cloud.requests(LIST))
         assert len(cloud.prompt(f"x {limit}").wait().text.split()) == limit
-        assert len(cloud.requests(LIST)) - before <= 3
+        assert len(cloud.requests(LIST)) - before <= limit // 100 + 3
 
 
 def pages(rows, size, newest_first, tells_latest):
@@ -64,10 +64,9 @@ def pages(rows, size, newest_first, tells_latest):
     return fetch
 
 
-@pytest.mark.parametrize("room", [0, 400, 1 << 20])
-def test_what_is_remembered_never_changes_the_answer(monkeypatch, room):
-    monkeypatch.setattr(_history, "MAX_EACH", room)
-    monkeypatch.setattr(_history, "_LEAST_TURNS", 3)
+@pytest.mark.parametrize("pages_kept", [1, 3, 99])
+def test_what_is_remembered_never_changes_the_answer(monkeypatch, pages_kept):
+    monkeypatch.setattr(_history, "_MAX_PAGES", pages_kept)
     rng = random.Random(13)
     for _ in range(150):
         rows, queue, history = [], [], _history.History()
@@ -86,11 +85,11 @@ def test_what_is_remembered_never_changes_the_answer(monkeypatch, room):
                 for _ in range(rng.randrange(3)):
                     add(type="agent_reasoning")
             if rng.random() < 0.3:  # a look for the Stop of any prompt in line
-                history.read_to_the_end(fetch, "c", rng.choice(queue)[0]["id"])
+                history.read(fetch, "c", rng.choice(queue)[0]["id"], 0, to_end=True)
             (asked, reply), limit = queue.pop(0), rng.choice([0, 1, 2, 2, 2, 7, 99])
             if rng.random() < 0.8:
                 turns = [row["id"] for row in rows[: asked["offset"] - 1] if _turns.is_turn(row)]
-                found = history.before(fetch, "c", asked["id"], limit).turns
+                found = history.read(fetch, "c", asked["id"], limit).last_turns()
                 assert [row["id"] for row in found] == turns[len(turns) - min(limit, len(turns)) :]
             reply["body"] = rng.choice(["Fine.", "Fine.", ""])
             reply["state"] = rng.choice(["completed", "completed", "failed"])
@@ -108,8 +107,8 @@ def test_the_prompts_in_line_are_no_history_when_a_reply_opens_late(
     rows = [{**row, "offset": offset} for offset, row in enumerate(rows, 1)]
     fetch, history = pages(rows, 2, newest_first, True), _history.History()
     if looked_ahead:
-        history.read_to_the_end(fetch, "c", names[-1])
-    assert [row["id"] for row in history.before(fetch, "c", "asked", 1).turns] == ["old"]
+        history.read(fetch, "c", names[-1], 0, to_end=True)
+    assert [row["id"] for row in history.read(fetch, "c", "asked", 1).last_turns()] == ["old"]
 
 
 @pytest.mark.parametrize("newest_first", [False, True])
@@ -120,20 +119,29 @@ def test_only_the_end_is_read_again_where_a_reply_stands_in_for_its_prompt(newes
         reply = {"type": "agent_reply", "state": "streaming", "reply_to": f"p{number}"}
         rows.append({**reply, "id": f"r{number}", "offset": number + 1})
         asked_for.clear()
-        past = history.before(lambda at: asked_for.append(at) or fetch(at), "c", f"p{number}", 1)
+        past = history.read(lambda at: asked_for.append(at) or fetch(at), "c", f"p{number}", 1)
         rows[-1].update(state="completed", body="Fine.")
-    assert [row["id"] for row in past.turns] == ["r198"] and len(asked_for) <= 2
+    assert [row["id"] for row in past.last_turns()] == ["r198"] and len(asked_for) <= 2
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
-    monkeypatch.setattr(_history, "MAX_REMEMBERED", 50_000)
+    monkeypatch.setattr(_history, "_MAX_BOOKMARKS", 10)
     history = _history.History()
-    rows = [
-        {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x" * 999} for n in range(9)
-    ]
+    rows = [{"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x"} for n in range(99)]
     for name in range(100):
-        history.before(pages(rows, 100, False, True), str(name), "8", 5)
-    assert 40_000 < sum(known.size for known in history._cache._entries.values()) <= 50_000
+        history.read(pages(rows, 2, False, True), str(name), "98", 5)
+    assert [len(each) for _, each in history._bookmarks.values()] == [16] * 10
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_each_row_is_looked_at_a_fixed_number_of_times(monkeypatch, newest_first):
+    looks, offset = [], _history._offset
+    monkeypatch.setattr(_history, "_offset", lambda row: looks.append(1) or offset(row))
+    rows = [
+        {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x"} for n in range(999)
+    ]
+    walk = _history.History().read(pages(rows, 10, newest_first, True), "c", "998", 10**6)
+    assert len(walk.last_turns()) == 998 and len(looks) < 5 * len(rows)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import responses
 import urllib3
 
 from beeos import Transport, backoff, gateway, load_key
-from beeos._net import http
+from beeos._net import adapter, http
 from beeos._net.adapter import Endpoint
 from beeos.errors import ApiError, Cancelled, ConfigError, LeaseLost, LimitError, NetworkError
 from beeos.wire._signing import signed_headers
@@ -186,10 +186,10 @@ class OwnAdapter(requests.adapters.HTTPAdapter):
     pass
 
 
-@pytest.mark.parametrize("adapter", [requests.adapters.HTTPAdapter, OwnAdapter])
-def test_steady_work_lets_the_connections_of_a_burst_close(cloud, stack, monkeypatch, adapter):
+@pytest.mark.parametrize("kind", [requests.adapters.HTTPAdapter, OwnAdapter])
+def test_steady_work_lets_the_connections_of_a_burst_close(cloud, stack, monkeypatch, kind):
     session = requests.Session()
-    session.mount("http://", adapter())
+    session.mount("http://", kind())
     transport = Transport(
         key=load_key(cloud.key_file), gateway_url=cloud.gateway_url, session=session
     )
@@ -215,11 +215,30 @@ def test_steady_work_lets_the_connections_of_a_burst_close(cloud, stack, monkeyp
     until(lambda: len(cloud._servers[0]._connections) == 1)
 
 
+@pytest.mark.parametrize("fault", [{"drop": True}, {"delay": 60}])
+def test_one_dead_connection_condemns_the_idle_ones(cloud, transport, fault):
+    client = gateway.Client(transport)
+    cloud.inject(LIST, delay=0.2, times=4)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: client.files.list(), range(4)))
+    earlier = set(cloud._servers[0]._connections.values())
+    cloud.inject(LIST, **fault)
+    with pytest.raises(NetworkError):
+        client.signed_request("GET", FILES, timeout=0.2, retry=False)
+    until(lambda: len(earlier & set(cloud._servers[0]._connections.values())) <= 1 < len(earlier))
+
+
+def test_a_fork_of_urllib3_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(adapter, "HTTPConnection", type("HTTPConnection", (), {}))
+    with pytest.raises(ConfigError, match="urllib3-future"):
+        Endpoint("https://cloud.example", None)
+
+
 def test_closing_idle_connections_leaves_a_pool_all_its_places(cloud, stack, monkeypatch):
     pool = urllib3.connection_from_url(cloud.gateway_url, maxsize=4, block=True)
-    session, adapter = requests.Session(), OwnAdapter()
-    adapter.get_connection = adapter.get_connection_with_tls_context = lambda *_, **__: pool
-    session.mount("http://", adapter)
+    session, own = requests.Session(), OwnAdapter()
+    own.get_connection = own.get_connection_with_tls_context = lambda *_, **__: pool
+    session.mount("http://", own)
     monkeypatch.setattr(adapter, "_IDLE_LIFETIME", 0)
     monkeypatch.setattr(adapter, "_SWEEP_INTERVAL", 0)
     transport = Transport(

@@ -16,6 +16,7 @@ from support import CAT, PATIENCE, ROOT, TESTDATA, posix_only, runner, session
 @pytest.fixture
 def store(tmp_path, stack):
     opened = Journal(tmp_path)
+    opened.open()
     stack.callback(opened.close)
     return opened
 
@@ -37,6 +38,7 @@ def test_a_handler_begins_once_and_the_first_verdict_stands(store):
 def test_version_1_opens_whole(tmp_path, stack):
     shutil.copy(TESTDATA / "journal" / "v1.sqlite3", tmp_path / journal.FILE_NAME)
     store = Journal(tmp_path)
+    store.open()
     stack.callback(store.close)
     for state in ("received", "began", "finished", "settled", "refused", "abandoned"):
         assert store.find(state).state == state
@@ -55,7 +57,7 @@ def test_a_newer_or_damaged_journal_is_left_untouched(tmp_path, damage):
         path.write_bytes(b"not a database" * 100)
     before = path.read_bytes()
     with pytest.raises(StateError, match="version 2" if damage == "newer" else "cannot be used"):
-        Journal(tmp_path)
+        Journal(tmp_path).open()
     assert path.read_bytes() == before
 
 
@@ -75,7 +77,7 @@ def test_pruning_bounds_the_journal_but_spares_unsettled_work(store):
 def test_what_was_written_before_a_kill_is_there_after_it(tmp_path):
     code = (
         "import itertools, pathlib, sys; from beeos.journal import Journal\n"
-        "journal = Journal(pathlib.Path(sys.argv[1]))\n"
+        "journal = Journal(pathlib.Path(sys.argv[1])); journal.open()\n"
         "for n in itertools.count(int(sys.argv[2])):\n"
         "    journal.begin(str(n), 'm', None, again=False)\n"
         "    journal.finish(str(n), 'm', None, {'text': 'x' * 9000}); print(n, flush=True)\n"

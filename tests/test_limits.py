@@ -166,9 +166,7 @@ def test_our_thinking_gives_way_to_inherited_parts(restored):
     assert 1022 << 10 < len(encode(patch)) < 1 << 20
 
 
-def test_a_huge_conversation_evicts_no_other_and_reads_only_its_end(monkeypatch):
-    monkeypatch.setattr(_history, "MAX_REMEMBERED", 80_000)
-    monkeypatch.setattr(_history, "MAX_EACH", 10_000)
+def test_a_huge_conversation_evicts_no_other_and_reads_only_its_end():
     rows = [
         {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x"} for n in range(300)
     ]
@@ -180,12 +178,16 @@ def test_a_huge_conversation_evicts_no_other_and_reads_only_its_end(monkeypatch)
         page = {"messages": rows[start : start + 10], "has_more": start < 290}
         return _answers.history_page({**page, "next_cursor": str(start + 10)})
 
-    history.before(fetch, "small", "5", 5)
-    history.before(fetch, "huge", "295", 20)
+    history.read(fetch, "small", "25", 5)
+    history.read(fetch, "huge", "295", 20)
     cursors.clear()
-    assert len(history.before(fetch, "huge", "297", 20).turns) == 20 and cursors == [270, 280, 290]
-    assert len(history.before(fetch, "huge", "280", 20).turns) == 20
-    assert history._cache.get("small")
+    assert len(history.read(fetch, "huge", "297", 20).last_turns()) == 20 and cursors == [
+        270,
+        280,
+        290,
+    ]
+    assert len(history.read(fetch, "huge", "280", 20).last_turns()) == 20
+    assert history._bookmarks["small"]
 
 
 def test_an_operations_history_is_read_around_the_deepest_result(cloud, transport, leases):

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
+from beeos._runtime import scheduler
 from beeos.chat import _draft
-from beeos.harness import _services
 from support import PATCH, RENEW, until
 
 
@@ -23,7 +23,7 @@ def test_500_prompts_that_wait_for_one_conversation_hold_up_nothing_else(cloud):
 
 
 def test_past_their_own_bound_they_fill_the_prefetch_and_the_rest_stay_in_cloud(cloud, monkeypatch):
-    monkeypatch.setattr(_services, "MAX_WAITING", 10)
+    monkeypatch.setattr(scheduler, "MAX_WAITING", 10)
     for _ in range(50):
         cloud.prompt("slow")
     cloud.serve(slow, workers=2, prefetch=3, renew_interval=0.02, drain_timeout=0)

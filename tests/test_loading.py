@@ -1,7 +1,6 @@
-"""Which modules each use loads, and that tools still see the names that have not loaded."""
+"""A bare import loads little, a running harness nothing, and tools still see every name."""
 
 import ast
-import fnmatch
 import json
 import modulefinder
 import subprocess
@@ -9,13 +8,11 @@ import sys
 
 import pytest
 
-from support import PATIENCE, ROOT, TEXT, posix_only
+import beeos
+from support import PATIENCE, ROOT
 
 SDK = ROOT / "beeos"
-LINES = {
-    path.relative_to(SDK).as_posix(): len(path.read_text("utf-8").splitlines())
-    for path in SDK.rglob("*.py")
-}
+MODULES = [path.relative_to(SDK).as_posix() for path in SDK.rglob("*.py")]
 REPORT = """
 import json, sys
 ours = [each for name, each in list(sys.modules.items()) if name.split(".")[0] == "beeos"]
@@ -31,43 +28,11 @@ transport = beeos.Transport(
 with beeos.lease.Client(transport, instance_id=settings["instance_id"], state_dir=".") as leases:
     leases.wait()
 """
-ECHO = """
-import beeos
-harness = beeos.Harness.from_env()
-harness.on_prompt(lambda prompt: prompt.text)
-harness.run()
-assert 'asyncio' not in __import__('sys').modules
-"""
-
-# Patterns of paths under beeos/.
-BARE = ["__init__.py", "errors.py", "_runtime/__init__.py", "_runtime/lazy.py"]
-FOR_A_LEASE = [*BARE, "keys.py", "backoff.py", "lease/*", "_runtime/*", "_net/*", "wire/*"]
-NOT_FOR_A_LEASE = [
-    "_runtime/scheduler.py", "_net/socket_loop.py", "_net/connection.py", "_net/server.py",
-    "wire/_assumed.py", "wire/_assumed_grants.py", "wire/_centrifugo.py", "wire/_terminal.py",
-]  # fmt: skip
-FOR_AN_AGENT = [
-    *FOR_A_LEASE, "harness/*", "delivery/*", "chat/*", "journal/*", "grants/*", "realtime.py",
-]  # fmt: skip
-NOT_FOR_AN_ECHO = [
-    "harness/_relay.py", "harness/_health.py", "_net/server.py", "delivery/_consumer.py",
-    "chat/_request.py", "chat/_attachment.py", "chat/_tool.py",
-    "harness/_event_loop.py", "harness/_requests.py", "chat/_agent.py",
-    "harness/_clear.py", "wire/_agents.py", "wire/_terminal.py",
-]  # fmt: skip
-
-
-def matching(paths, patterns):
-    return {path for pattern in patterns for path in fnmatch.filter(paths, pattern)}
 
 
 def loaded_by(process):
     said, _ = process.communicate(timeout=PATIENCE)
     return {path.rpartition("beeos")[2][1:].replace("\\", "/") for path in json.loads(said)}
-
-
-def share(paths):
-    return sum(LINES[path] for path in paths) / sum(LINES.values())
 
 
 @pytest.fixture
@@ -80,25 +45,69 @@ def python(cloud, spawn):
     return start
 
 
-def test_a_bare_import_loads_four_modules(python):
-    assert loaded_by(python("import beeos; dir(beeos)")) == set(BARE)
+def test_a_bare_import_loads_two_modules(python):
+    assert loaded_by(python("import beeos; dir(beeos)")) == {"__init__.py", "errors.py"}
 
 
-def test_the_lease_client_loads_at_most_a_third(python):
-    loaded = loaded_by(python(LEASE))
-    assert loaded == matching(loaded, FOR_A_LEASE) - matching(loaded, NOT_FOR_A_LEASE)
-    assert "lease/_keeper.py" in loaded and share(loaded) <= 1 / 3
+def test_the_lease_client_loads_no_other_client(python):
+    parts = {path.partition("/")[0] for path in loaded_by(python(LEASE))}
+    assert parts == {"lease", "wire", "_net", "_runtime"} | {
+        f"{name}.py" for name in ("__init__", "errors", "keys", "backoff")
+    }
 
 
-@posix_only("SIGTERM")
-def test_an_echo_agent_loads_at_most_four_fifths(cloud, python):
-    prompt = cloud.prompt(TEXT)  # before the start, so the history is read for a missed Stop
-    process = python(ECHO)
-    assert prompt.wait().text == TEXT
-    process.terminate()
-    loaded = loaded_by(process)
-    assert loaded == matching(loaded, FOR_AN_AGENT) - matching(loaded, NOT_FOR_AN_ECHO)
-    assert share(loaded) <= 0.8
+EVERY_FEATURE = r"""
+import sys, threading, time
+import beeos
+
+class Spy:
+    def find_spec(name, *_):
+        print("imported", name, flush=True)
+
+async def later(prompt):
+    loop = sys.modules["asyncio"].get_running_loop()
+    return await loop.run_in_executor(None, prompt.text.upper)
+
+def answer(prompt):
+    if prompt.text == "async":
+        return later(prompt)
+    if prompt.text == "fail":
+        raise KeyError("\ud800")
+    if prompt.text == "stop":
+        return harness.stop()
+    prompt.reply.tool("t", {"\xe9": {1}}).result("\ud800")
+    prompt.reply.attach(prompt.attachments[0].save("."))
+    harness.canvas.join("c")
+    harness.canvas.wait(20)
+    return prompt.gateway.a2a.ask("A", str(len(prompt.messages()))) + prompt.agent.name
+
+def main():
+    threading.main_thread().join()
+    with harness:
+        sys.meta_path.insert(0, Spy)
+        print("live", flush=True)
+        while harness.stats()["healthy"] and harness._core.latest.alive:
+            time.sleep(0.01)
+
+posix = {"relay": True, "terminal": "cat"} if sys.platform != "win32" else {}
+harness = beeos.Harness.from_env(agent_name="A", health_port=0, **posix)
+harness.on_prompt(answer)
+harness.on_request(lambda request: request.text)
+harness.accept_clear()
+threading.Thread(target=main).start()
+"""
+
+
+def test_a_harness_imports_nothing_once_started_even_after_the_main_thread(cloud, spawn):
+    process = spawn("-c", EVERY_FEATURE, program=[sys.executable], stdout=subprocess.PIPE)
+    assert process.stdout.readline().split() == [b"live"]
+    cloud.wait_until(lambda: cloud.agents and cloud._realtime.connections)
+    assert cloud.prompt("all", files={"é.txt": b"x"}).wait().text == "1A"
+    assert cloud.prompt("async").wait().text == "ASYNC"
+    assert cloud.prompt("fail").wait().outcome == "failed"
+    assert cloud.call("session/clear").wait().outcome == "succeeded"
+    cloud.prompt("stop").wait()
+    assert process.communicate(timeout=PATIENCE)[0] == b""
 
 
 def test_every_client_imports_without_sqlite3_or_pynacl(python):
@@ -106,12 +115,12 @@ def test_every_client_imports_without_sqlite3_or_pynacl(python):
 import sys
 sys.modules.update(_sqlite3=None, nacl=None)
 from beeos import Key, Transport, canvas, chat, claims, delivery, gateway, grants, lease
-from beeos import realtime, send, terminal
+from beeos import realtime, terminal
 from beeos.chat import *
 from beeos.delivery import *
 Transport(key=Key(bytes(32), lambda message: bytes(64)), gateway_url="http://127.0.0.1:9")
 """
-    assert "harness/_relay.py" in loaded_by(python(code))
+    assert "realtime.py" in loaded_by(python(code))
 
 
 def test_dir_help_and_attributes_show_what_has_not_loaded(python):
@@ -128,15 +137,9 @@ for package in (beeos.chat, beeos.delivery, beeos.journal, beeos.harness, beeos)
 
 
 def test_each_name_that_loads_on_use_is_also_imported_for_editors():
-    checked = 0
-    for path in SDK.rglob("__init__.py"):
-        name = ".".join(path.parent.relative_to(ROOT).parts)
-        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
-        imported = {a.name for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names}
-        if "on_first_use" in imported:
-            assert set(__import__(name, fromlist=["__all__"]).__all__) <= imported
-            checked += 1
-    assert checked >= 5
+    nodes = ast.walk(ast.parse((SDK / "__init__.py").read_text("utf-8")))
+    imported = {a.name for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names}
+    assert set(beeos.__all__) <= imported
 
 
 def test_a_freezer_finds_every_module_in_the_bytecode(tmp_path):
@@ -145,4 +148,4 @@ def test_a_freezer_finds_every_module_in_the_bytecode(tmp_path):
     finder = modulefinder.ModuleFinder(path=[str(ROOT)])
     finder.run_script(str(tmp_path / "app.py"))
     found = {module.__file__ for module in finder.modules.values()}
-    assert {path for path in LINES if str(SDK / path) not in found} == {"_command.py"}
+    assert {path for path in MODULES if str(SDK / path) not in found} == {"_command.py"}

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from beeos import Harness, OperationError
 from beeos.errors import ConfigError
-from beeos.harness import _invoker
+from beeos.harness import _event_loop
 from support import PATIENCE, posix_only, runner, until
 from test_operating import get
 
@@ -169,7 +169,9 @@ def test_a_stack_goes_on_into_an_async_generator():
 
     pending = handler()
     pending.send(None)
-    assert "in model" in _invoker.stack_of_coroutine(pending, threading.current_thread())
+    assert "in model" in "".join(
+        f"in {each.f_code.co_name}" for each in _event_loop._frames(pending)
+    )
     pending.close()
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from beeos.harness import _roster
+from beeos.harness import _dispatch
 from beeos.harness._operation import Phase
 from support import APPEND, PATIENCE, RENEW, RUN_FINISH, RUN_START, session, until
 
@@ -60,7 +60,7 @@ def test_so_does_a_queued_one_that_cloud_takes_back(cloud, serve, heard, gate):
 
 @pytest.mark.cloud(redelivery_after=3600)
 def test_one_that_never_comes_back_is_not_awaited_for_ever(cloud, serve, heard, monkeypatch):
-    monkeypatch.setattr(_roster, "RETURN_WITHIN", 0.1)
+    monkeypatch.setattr(_dispatch, "RETURN_WITHIN", 0.1)
     cloud.inject(RUN_START, **THROTTLED)
     _, second = cloud.prompt("a"), cloud.prompt("b")
     serve()

@@ -1,12 +1,11 @@
 """How a program that loads a user's module overrides its settings, in any copy of the SDK."""
 
-import contextvars
 import shutil
 import sys
 
 import pytest
 
-from beeos import Harness, _command
+from beeos.errors import ConfigError
 from harness_runner._target import load_target, sdk_of
 from support import ROOT
 
@@ -30,15 +29,10 @@ def test_a_vendored_copy_is_overridden_and_not_run_only_while_it_loads(cloud, fo
     assert sdk.settings_of(module.Harness(**cloud.settings, workers=2)).workers == 2
 
 
-def test_a_copy_of_an_earlier_release_finds_them_where_it_looks(cloud, folder):
-    (folder / "theirs_old.py").write_text(
-        "import sys\nseen = sys.modules['harness_runner._target'].imposed.get()\nanswer = str\n"
+def test_a_copy_of_another_version_is_refused(cloud, folder):
+    shutil.copytree(ROOT / "beeos", folder / "theirs")
+    (folder / "theirs_bot.py").write_text(
+        "import theirs\ntheirs.__version__ = '0.1.0'\nharness = theirs.Harness()\n"
     )
-    assert load_target("theirs_old:answer", cloud.settings)[1].seen == cloud.settings
-
-
-def test_the_command_of_an_earlier_release_overrides_this_one(cloud):
-    context = contextvars.Context()
-    context.run(contextvars.ContextVar("imposed").set, {"workers": 3})
-    harness = context.run(Harness, **cloud.settings, workers=2)
-    assert _command.settings_of(harness).workers == 3
+    with pytest.raises(ConfigError, match=r"copy theirs is of version 0\.1\.0"):
+        load_target("theirs_bot:harness", cloud.settings)

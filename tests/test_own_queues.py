@@ -99,7 +99,7 @@ def test_a_slow_journal_holds_up_no_heartbeat_renewal_stop_or_deadline(cloud):
     stopped = cloud.prompt("stopped", conversation_id="one")
     cloud.prompt("late", conversation_id="two", deadline=2)
     until(lambda: all("x" in str(cloud.messages(name)[-1]["body"]) for name in ("one", "two")))
-    with session(harness)._journal:
+    with session(harness)._services.journal:
         cloud.press_stop(stopped)
         assert {cancelled.get(timeout=PATIENCE) for _ in "12"} == {"stopped", "late"}
         assert goes_on(cloud, "runtimeHeartbeat") and goes_on(cloud, "runtimeDeliveriesRenew")
@@ -139,7 +139,7 @@ def test_a_slow_frame_delays_no_other_terminal(cloud, shell, gate, monkeypatch, 
     owner, name = {
         "open": (_pty.Pty, "__init__"),
         "close": (_pty.Pty, "close"),
-        "resume": (terminal._terminal.Terminal, "_resume"),
+        "resume": (terminal._shell.Terminal, "_resume"),
     }[kind]
     other, slow = cloud.open_terminal(), cloud.open_terminal()
     entered = stall(monkeypatch, owner, name, gate)

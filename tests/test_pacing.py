@@ -1,13 +1,14 @@
 """When a reply's patches leave, and on which threads."""
 
 import math
+import random
 import threading
 
 import pytest
 
 from beeos import Transport, chat, load_key
-from beeos._net import http
 from beeos._runtime.host import steady
+from beeos.chat import _draft, _reply
 from beeos.chat._reply import Pace
 from beeos.errors import ApiError, Cancelled, ConfigError
 from support import KEY, PATCH, PATIENCE, until
@@ -55,7 +56,7 @@ def test_gathered_text_leaves_by_itself_after_the_interval(cloud, new_client):
 
 
 def test_an_interval_of_zero_waits_for_no_turn(cloud, new_client, monkeypatch):
-    monkeypatch.setattr(http, "TURNS_A_SECOND", 0.001)
+    monkeypatch.setattr(_reply, "PATCHES_A_SECOND", 0.001)
     reply = new_client(0).stream(cloud.conversation_id)
     for count in range(1, 5):
         reply.write("x")
@@ -63,32 +64,32 @@ def test_an_interval_of_zero_waits_for_no_turn(cloud, new_client, monkeypatch):
 
 
 def test_first_texts_and_endings_go_ahead_of_middles(cloud, new_client, monkeypatch):
-    monkeypatch.setattr(http, "TURNS_A_SECOND", 0.001)  # one middle has a turn, and no other
+    monkeypatch.setattr(_reply, "PATCHES_A_SECOND", 0.001)  # no middle has a turn
     client = new_client(0.001)
     replies = [client.stream(cloud.conversation_id) for _ in range(4)]
     for reply in replies:
         reply.write("first")
         reply.flush()
         reply.write(" middle")
-    cloud.wait_until(lambda: cloud.messages()[0]["body"] == "first middle")
-    assert [row["body"] for row in cloud.messages()[1:]] == ["first"] * 3
+    assert [row["body"] for row in cloud.messages()] == ["first"] * 4
     for reply in replies:
         reply.complete()
     assert {row["body"] for row in cloud.messages()} == {"first middle"}
 
 
-def test_replies_that_wait_to_retry_hold_no_thread_and_end_with_the_transport(cloud, new_client):
+def test_replies_that_wait_to_retry_hold_up_no_other_and_end_with_the_transport(cloud, new_client):
     client = new_client(0.1)
-    client._core.http.senders.at_once._size = 1
     throttled = cloud.inject(PATCH, status=429, headers={"Retry-After": "25"}, times=20)
     replies = [client.stream(cloud.conversation_id) for _ in range(21)]
-    for reply in replies:
+    for reply in replies[:20]:
         reply.write("x")
-    cloud.wait_until(lambda: throttled.hits == 20 and body(cloud) == "x")
+    cloud.wait_until(lambda: throttled.hits == 20)
+    replies[20].write("x")
+    cloud.wait_until(lambda: body(cloud) == "x")
     threading.Timer(0, client._transport.close).start()
     with pytest.raises(Cancelled):
         replies[0].flush()
-    until(lambda: not client._core.http.senders._timers)
+    until(lambda: not any(reply._core._has_sender for reply in replies))
 
 
 def test_the_gap_grows_with_slow_answers_and_429s_and_shrinks_again():
@@ -118,12 +119,55 @@ def test_a_senseless_interval_is_refused(interval):
         Transport(key=KEY, gateway_url="https://g.example", patch_interval=interval)
 
 
-def test_a_turn_that_is_withdrawn_is_free_again(monkeypatch):
-    monkeypatch.setattr(http, "TURNS_A_SECOND", 0.001)
-    shared, ran = http.Senders(0.1), threading.Event()
-    for _ in range(5):
-        shared.in_turn(print, steady() + 60)
-    shared.withdraw(print)
-    shared.in_turn(ran.set, steady())
-    assert ran.wait(PATIENCE)
-    shared.join(PATIENCE)
+def test_a_flush_waits_only_for_what_came_before_it(cloud, new_client, gate):
+    def keep_writing():
+        while not gate.wait(0.001):
+            reply.write(".")
+            reply.set_part(index, {"type": "text", "text": reply.text})
+
+    reply = new_client(60).stream(cloud.conversation_id)
+    index = reply.add_part({"type": "text", "text": ""})
+    cloud.inject(PATCH, delay=0.05, times=math.inf)
+    writer = threading.Thread(target=keep_writing)
+    writer.start()
+    for word in ("one", "two"):
+        reply.write(word)
+        reply.flush()
+        assert word in body(cloud)
+    gate.set()
+    writer.join()
+    assert len(cloud.requests(PATCH)) <= 4
+    reply.complete()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_mark_is_reached_and_not_before_cloud_has_it(monkeypatch, seed):
+    monkeypatch.setattr(_draft, "MAX_PATCH", 40)
+    rng, draft, marks = random.Random(seed), _draft.Draft({"id": "m"}), []
+    text, number, index = b"", -1, draft.put_part({"type": "custom", "kind": "k", "data": 0}, None)
+    for step in range(300):  # text and parts that do not fit one patch, and that keep changing
+        draft.append("x" * rng.randrange(6))
+        draft.put_part({"type": "custom", "kind": "k", "data": step}, index)
+        marks.append((draft.mark(), len(draft.body), step))
+        patch = draft.take_patch()
+        if rng.random() < 0.1:
+            draft.take_back(patch)
+            continue
+        draft.confirm(patch)
+        text = patch.get("body", text.decode() + patch.get("body_append", "")).encode()
+        number = patch["parts"][0]["data"] if "parts" in patch else number
+        for mark, length, at in [each for each in marks if draft.has_stored(each[0])]:
+            assert len(text) >= length and number >= at
+            marks.remove((mark, length, at))
+    assert marks[0][2] > 5
+
+
+def test_large_parts_and_text_take_turns():
+    draft = _draft.Draft({"id": "m"})
+    index = draft.put_part({"type": "text", "text": ""}, None)
+    kinds = []
+    for step in range(6):
+        draft.append("more")
+        draft.put_part({"type": "text", "text": str(step) * 200_000}, index)
+        kinds.append(sorted(draft.take_patch())[0])
+    assert kinds == ["body_append", "parts"] * 3

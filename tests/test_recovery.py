@@ -8,7 +8,7 @@ import pytest
 
 from beeos import BeeOSError, backoff, journal
 from beeos._runtime import threads
-from beeos.harness import _operation, _report
+from beeos.harness import _report
 from support import (
     ACK,
     APPEND,
@@ -244,7 +244,7 @@ def test_a_response_refused_for_good_is_kept_and_never_run_again(cloud, harness,
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(_report, "persistent_for", lambda _: backoff.BackoffPolicy(2, 1, 1, 1))
-    monkeypatch.setattr(_operation, "MAX_TRIES", 3)
+    monkeypatch.setattr(_report, "MAX_TRIES", 3)
 
 
 def test_what_can_never_be_settled_is_given_up_and_kept(cloud, impatient, caplog):

@@ -89,24 +89,24 @@ def test_begin_gives_the_result_or_the_error(new_pool):
     pool = new_pool(1)
     good, bad = pool.begin(threading.current_thread), pool.begin(lambda: 1 / 0)
     pool.join(PATIENCE)
-    assert good().name == "beeos-test-1"
+    assert good.result().name == "beeos-test-1"
     with pytest.raises(ZeroDivisionError):
-        bad()
+        bad.result()
 
 
-def test_a_begun_job_that_no_thread_took_runs_once_on_its_caller(new_pool, gate):
+def test_a_begun_job_that_no_thread_took_can_be_taken_back(new_pool, gate):
     pool, ran = new_pool(1), []
     pool.submit(gate.wait)
-    pool.begin(lambda: ran.append(threading.current_thread()))()
+    assert pool.begin(lambda: ran.append(threading.current_thread())).cancel()
     gate.set()
     pool.join(PATIENCE)
-    assert ran == [threading.current_thread()]
+    assert not ran
 
 
 def test_idle_threads_end_but_for_a_kept_one(new_pool, gate, monkeypatch):
     monkeypatch.setattr(threads, "_IDLE_LIFETIME", 0.01)
     pool, began = new_pool(3), []
-    pool.keep_one()
+    pool.keep()
     for _ in range(3):
         pool.submit(lambda: hold(began, threading.current_thread(), gate))
     until(lambda: len(began) == 3)
@@ -158,16 +158,16 @@ def test_a_stuck_worker_is_replaced_and_its_lane_moves_on(new_scheduler, gate, c
 
 def test_timers_are_replaced_and_cleared_by_key(new_scheduler):
     scheduler, fired, later = new_scheduler(1), queue.Queue(), steady() + 3600
-    scheduler.set_timer("moved", later, partial(fired.put, "old"))
-    scheduler.set_timer("moved", steady(), partial(fired.put, "new"))
+    scheduler.timers.set("moved", later, partial(fired.put, "old"))
+    scheduler.timers.set("moved", steady(), partial(fired.put, "new"))
     assert fired.get(timeout=PATIENCE) == "new"
 
     def set_and_clear():  # on the timer thread, so that nothing can fire in between
-        scheduler.set_timer("cleared", steady(), partial(fired.put, "cleared"))
-        scheduler.clear_timer("cleared")
-        scheduler.set_timer("last", steady(), partial(fired.put, "last"))
+        scheduler.timers.set("cleared", steady(), partial(fired.put, "cleared"))
+        scheduler.timers.clear("cleared")
+        scheduler.timers.set("last", steady(), partial(fired.put, "last"))
 
-    scheduler.set_timer("setup", steady(), set_and_clear)
+    scheduler.timers.set("setup", steady(), set_and_clear)
     assert fired.get(timeout=PATIENCE) == "last"
 
 
@@ -213,7 +213,7 @@ def test_steady_work_lets_the_threads_of_a_burst_end(new_pool, gate, monkeypatch
 
 
 def test_timers_fire_in_order_and_forget_what_is_cleared(gate):
-    timers, fired, now = Timers("test"), [], steady()
+    timers, fired, now = Timers(), [], steady()
     timers.set("hold", now - 1000, gate.wait)
     for number in (3, 1, 2):
         timers.set(number, now - 100 + number, partial(fired.append, number))
@@ -222,7 +222,8 @@ def test_timers_fire_in_order_and_forget_what_is_cleared(gate):
     timers.clear("moved")
     assert len(timers._moments) < 100
     gate.set()
-    timers.join(PATIENCE)
+    until(lambda: len(fired) == 3)
+    timers.close()
     assert fired == [1, 2, 3]
 
 
@@ -235,4 +236,28 @@ def test_work_that_steps_aside_frees_its_place_but_not_its_lane(new_scheduler, g
     scheduler.step_aside(waiting)
     until(lambda: began == ["waiting", "other"])
     gate.set()
-    until(lambda: not scheduler.is_aside(waiting))
+    until(lambda: waiting not in scheduler._aside)
+
+
+@pytest.mark.parametrize("threads_are_refused", [False, True])
+def test_work_steps_back_in_only_when_a_place_is_free(
+    new_scheduler, gate, monkeypatch, threads_are_refused
+):
+    scheduler, began = new_scheduler(1), []
+    scheduler.keep_worker()
+    if threads_are_refused:
+        monkeypatch.setattr(threads, "spawn", refuse_thread)
+
+    def wait_aside():
+        give(scheduler, "b", partial(hold, began, "other", gate))
+        scheduler.step_aside(slot)
+        until(lambda: began or threads_are_refused)
+        began.append(scheduler.step_back(slot, threads.WatchedEvent()) > 0)
+
+    slot = scheduler.enter("a", "a")
+    scheduler.run(slot, wait_aside)
+    if not threads_are_refused:
+        until(lambda: scheduler._returning)
+        assert began == ["other"]
+    gate.set()
+    until(lambda: began == ([False, "other"] if threads_are_refused else ["other", True]))

@@ -7,8 +7,7 @@ import pytest
 
 from beeos import Harness
 from beeos.harness import _session
-from beeos.harness._session import Shutdown, Stage
-from support import PATIENCE, until
+from support import PATIENCE, session, until
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs open-file locks")
 
@@ -60,11 +59,10 @@ def test_the_identity_outlives_both_the_folder_and_the_live_harness(cloud, stand
     assert len(identities(cloud)) == 1
 
 
-def test_the_stages_run_in_their_order_even_after_one_fails():
-    shutdown, ran = Shutdown(), []
-    for stage in sorted(Stage, key=str):
-        shutdown.at(stage).callback(ran.append, stage)
-    shutdown.at(Stage.DRAIN).callback(lambda: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        shutdown.run()
-    assert ran == list(Stage)
+def test_every_part_stops_even_after_one_fails(cloud, standby, monkeypatch):
+    live = cloud.serve(lambda prompt: "live")
+    standby.start()
+    monkeypatch.setattr(session(live)._roster, "drain", lambda *_: 1 / 0)
+    live.stop()
+    assert "ZeroDivisionError" in str(live.error) and live.realtime.state == "disconnected"
+    assert standby.lease.wait(PATIENCE)

@@ -7,7 +7,6 @@ import pytest
 from beeos.delivery import _intake
 from beeos.delivery._intake import Intake
 from beeos.harness import _stop
-from beeos.harness._operation import Phase
 from support import PATIENCE, READ, RUN_START, session, until
 
 LIST, TOKEN = "runtimeConversationMessagesList", "runtimeRealtimeTokenCreate"
@@ -119,7 +118,7 @@ def test_nothing_is_read_while_the_socket_is_up(cloud, answer, monkeypatch, rows
 
 
 def test_a_stop_that_was_heard_and_forgotten_is_read_again(cloud, answer, ran, monkeypatch):
-    monkeypatch.setattr(_stop, "_REMEMBERED", 1)
+    monkeypatch.setattr(_stop, "_REMEMBERED_STOPS", 1)
     harness = cloud.serve(answer, workers=1, prefetch=1)
     harness.realtime.wait(PATIENCE)
     head = cloud.prompt("long")
@@ -225,7 +224,7 @@ def test_a_prompt_that_waited_for_a_worker_after_its_start_looks_again(
     stopped, other = cloud.prompt("stopped", conversation_id="slow"), cloud.prompt("long")
     until(lambda: ran)
     slow.clear()
-    until(lambda: session(harness)._roster.operations()[0].phase is Phase.READY)
+    until(lambda: session(harness)._services.workers._returning)
     cloud.inject(LIST, status=503, times=2)
     cloud.press_stop(stopped)
     cloud.cancel(other)

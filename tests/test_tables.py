@@ -1,13 +1,11 @@
-"""The pure tables: the phases of an operation and of a reply, and the lease's steps."""
+"""The pure tables: the phases of an operation, and the lease's steps."""
 
 import itertools
 import re
 
 import pytest
 
-from beeos.chat import _reply as reply
 from beeos.errors import ApiError, ConfigError, NetworkError
-from beeos.harness import _operation as operation
 from beeos.harness._operation import NEXT, Event, Phase
 from beeos.lease._identity import Identity
 from beeos.lease._state import after_heartbeat, after_register
@@ -24,29 +22,11 @@ def documented(first_phase):
     return {(p.upper(), row[0].upper()): c.upper() for row in rows for p, c in zip(phases, row)}
 
 
-@pytest.mark.parametrize(("table", "first_phase"), [(operation, "waiting"), (reply, "idle")])
-def test_each_pair_does_what_the_manual_says(table, first_phase):
-    manual = documented(first_phase)
-    for phase, event in itertools.product(table.Phase, table.Event):
-        after = table.NEXT.get((phase, event))
+def test_each_pair_does_what_the_manual_says():
+    manual = documented("waiting")
+    for phase, event in itertools.product(Phase, Event):
+        after = NEXT.get((phase, event))
         assert (after.name if after else "") == manual.get((phase.name, event.name), "")
-
-
-def test_a_reply_can_always_end_never_reopens_and_has_one_patch_in_flight():
-    def reachable(phase, seen=frozenset()):
-        onward = {after for (before, _), after in reply.NEXT.items() if before is phase} - seen
-        return onward.union(*(reachable(each, seen | onward) for each in onward))
-
-    phases = reply.Phase
-    assert reachable(phases.IDLE) == set(phases) and not reachable(phases.ENDED)
-    assert all(phases.ENDED in reachable(each) for each in set(phases) - {phases.ENDED})
-    assert reachable(phases.SEALING) == {phases.SEALED, phases.ENDING, phases.ENDED}
-    for busy in (phases.SENDING, *reply.IN_FLIGHT):
-        assert not {(busy, reply.Event.TAKE), (busy, reply.Event.DELIVER)} & set(reply.NEXT)
-    for sending in (phases.SENDING, phases.SEALING):  # whatever the sender finds, it can say so
-        assert all(
-            (sending, reply.Event[name]) in reply.NEXT for name in ("SENT", "MUTE", "BREAK", "END")
-        )
 
 
 def test_every_path_ends_runs_at_most_once_and_acknowledges_only_after_a_report():

@@ -1,4 +1,10 @@
-"""What every HTTP client stands on: a route, its authentication, and the retries it allows."""
+"""What every HTTP client stands on: a route, its authentication, and the retries it allows.
+
+A `Scope` says what a client's calls run under: a lease, the event that stops them, and their
+retries. A client that belongs to one operation is judged by its scope alone, on any thread. A
+shared one, such as `harness.chat`, is also judged by the operation whose handler calls it, which
+one context variable names.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +31,27 @@ from ..wire._routes import ROUTES, Route
 from ..wire._signing import signed_headers
 from .http import Http, OnRetry, Response, Transport, api_error
 
-# What one piece of work runs under: its lease, the event that stops it, and its retries.
+log = logging.getLogger("beeos.http")
+
+_T = TypeVar("_T")
 
 
 class LeaseSource(Protocol):
     def current(self) -> Lease:
         """The newest snapshot. Raises if this source may not write any more."""
+
+
+class Work(LeaseSource, Protocol):
+    """The operation that a handler serves. Its `current` also raises once it is cancelled."""
+
+    http: Http
+    streams: list[Any]  # the replies that its handler opened, which its failure must end
+
+    def check_delivery(self) -> None:
+        """Raises LeaseLost if the operation is no longer ours."""
+
+    def step_aside(self) -> None:
+        """Give its worker's place to other work."""
 
 
 class Scope(NamedTuple):
@@ -43,19 +64,13 @@ class Scope(NamedTuple):
     stop: WatchedEvent | None = None
     retry: BackoffPolicy | None = None
     detect_proxies: bool = False
+    work: Work | None = None
+    is_shared: bool = False
 
     def current(self) -> Lease:
         if self.leases is None:
             raise ConfigError("this call needs a lease: pass a lease client to the constructor")
         return self.leases.current()
-
-    def lease_for(self, owner: object) -> Lease:
-        """`current`, which also raises if this thread runs a handler of `owner` that must stop."""
-        if handling := _handling_for(owner):
-            lease = handling.operation.current()
-            if handling.delivery is self.leases:  # which the operation has just asked
-                return lease
-        return self.current()
 
 
 class Pinned:
@@ -71,58 +86,23 @@ class Pinned:
         return lease
 
 
-class _Handling(NamedTuple):
-    """The handler that runs on this thread. `owner` stands for its harness."""
-
-    owner: object
-    delivery: LeaseSource
-    operation: LeaseSource
-    step_aside: Callable[[], object]  # gives its worker's place to other work
-
-
-_handling: contextvars.ContextVar[_Handling | None] = contextvars.ContextVar(
-    "handling", default=None
-)
+_handled: contextvars.ContextVar[Work | None] = contextvars.ContextVar("handled", default=None)
 
 
 @contextlib.contextmanager
-def bound_to_handler(
-    owner: object, delivery: LeaseSource, operation: LeaseSource, step_aside: Callable[[], object]
-) -> Iterator[None]:
-    """While a handler runs, bind all of its harness's clients on this thread to its work."""
-    token = _handling.set(_Handling(owner, delivery, operation, step_aside))
+def handling(work: Work) -> Iterator[None]:
+    """While a handler runs, bind its harness's shared clients on this thread to its work."""
+    token = _handled.set(work)
     try:
         yield
     finally:
-        _handling.reset(token)
+        _handled.reset(token)
 
 
-def _handling_for(owner: object) -> _Handling | None:
+def handled_here(http: Http) -> Work | None:
     """None too if this thread's handler is another harness's."""
-    handling = _handling.get()
-    return handling if handling and handling.owner is owner else None
-
-
-def in_handler(owner: object) -> bool:
-    return _handling_for(owner) is not None
-
-
-def check_handler_may_write(owner: object) -> None:
-    """Raises if this thread's handler lost its delivery."""
-    if handling := _handling_for(owner):
-        handling.delivery.current()
-
-
-def before_waiting_for_an_agent(owner: object) -> None:
-    """The other agent may need this handler's worker. Raises if the handler is cancelled."""
-    if handling := _handling_for(owner):
-        handling.operation.current()
-        handling.step_aside()
-
-
-log = logging.getLogger("beeos.http")
-
-_T = TypeVar("_T")
+    work = _handled.get()
+    return work if work and work.http is http else None
 
 
 class ForeignAnswer(NetworkError):
@@ -147,8 +127,14 @@ class Caller:
         """Ends this caller's waits: its scope's stop, or else the transport's closing."""
         return self.scope.stop or self.http.closing
 
+    @property
+    def work(self) -> Work | None:
+        return handled_here(self.http) if self.scope.is_shared else self.scope.work
+
     def lease(self) -> Lease:
-        return self.scope.lease_for(self.http)
+        if self.scope.is_shared and (work := self.work):
+            work.current()
+        return self.scope.current()
 
     def persist(
         self,
@@ -206,7 +192,8 @@ class Caller:
         clock = http.clock
 
         def attempt(may_sign_again: bool = True) -> Response:
-            check_handler_may_write(http)
+            if work := self.work:
+                work.check_delivery()
             lease = self.lease() if route.auth == "lease" else None
             data = encode(build(lease)) if build else fixed
             sent = {**given, **fresh_headers()}
@@ -271,7 +258,7 @@ class HttpClient(Face[Caller]):
     """The base of the public clients. The SDK's own parts give them a `Scope` for `leases`."""
 
     def __init__(self, transport: Transport, leases: LeaseSource | None) -> None:
-        scope = leases if isinstance(leases, Scope) else Scope(leases)
+        scope = leases if isinstance(leases, Scope) else Scope(leases, is_shared=True)
         self._core = Caller(core_of(transport), scope)
 
 

@@ -9,18 +9,15 @@ from __future__ import annotations
 import functools
 import logging
 import re
-import threading
 import time
 import zlib
 from email.utils import mktime_tz, parsedate_tz
-from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping
 from urllib.parse import urlsplit
 
 from .. import backoff
 from .._runtime import Face
 from .._runtime.host import Birthplace, steady
-from .._runtime.scheduler import Timers
 from .._runtime.threads import Pool, WatchedEvent, blocking, call_each, warn_if_on_event_loop
 from ..backoff import ONCE, BackoffPolicy
 from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LimitError, NetworkError
@@ -36,8 +33,6 @@ if TYPE_CHECKING:
     import requests
 
     from .adapter import Answer, Endpoint
-
-# Cloud's clock, for what goes on the wire.
 
 
 log = logging.getLogger("beeos.clock")
@@ -198,70 +193,10 @@ def _retry_after(text: str, now: float) -> float | None:
     return None if date is None else min(max(0.0, date - now), _LONGEST_RETRY_AFTER)
 
 
-# The threads that send what no caller waits for, such as a reply's patches. Any thread may call.
-#
-# What a user is waiting to see goes out at once. The middles of replies take turns at a rate that
-# all of them share, and have threads of their own, so they never stand in the way of the rest.
-# A job sends one request. Until its turn comes it is only a timer, and holds no thread.
-#
-# The lock guards the moment of the next free turn, and nothing is called while it is held.
-
-
-TURNS_A_SECOND = 300
-
-Job = Callable[[], object]
-
-
-class Senders:
-    """`interval` is the least time between two patches of one reply. With 0, nothing is paced."""
-
-    def __init__(self, interval: float) -> None:
-        self.interval = interval
-        self.at_once = Pool("sender", 256)
-        self._paced = Pool("paced-sender", 256)
-        self._timers = Timers("pacer")
-        self._lock = threading.Lock()
-        self._next_turn = 0.0
-
-    def keep_threads(self) -> None:
-        """Keep a thread of each kind until `join`, in case the system refuses more."""
-        self.at_once.keep_one()
-        self._paced.keep_one()
-        self._timers.keep_thread()
-
-    def in_turn(self, job: Job, earliest: float) -> None:
-        """Run a job at its turn, and not before `earliest`. That replaces any turn that it had."""
-        self.withdraw(job)
-        now = turn = steady()
-        if self.interval:
-            with self._lock:
-                turn = max(self._next_turn, now)
-                self._next_turn = turn + 1 / TURNS_A_SECOND
-        if max(turn, earliest) > now:
-            self._timers.set(job, max(turn, earliest), partial(self._paced.submit, job))
-        else:
-            self._paced.submit(job)
-
-    def withdraw(self, job: Job) -> None:
-        """Give up a job's turn. One whose turn has come runs all the same."""
-        if self._timers.clear(job):
-            with self._lock:  # or replies that flush often would use up turns that they never take
-                self._next_turn -= 1 / TURNS_A_SECOND
-
-    def join(self, timeout: float) -> None:
-        """Let the jobs finish, and those that they lead to. A later job starts new threads."""
-        deadline = steady() + timeout
-        while True:
-            for part in (self._timers, self.at_once, self._paced):
-                part.join(deadline - steady())
-            is_busy = self._timers or self.at_once.has_threads or self._paced.has_threads
-            if not is_busy or steady() >= deadline:
-                return
-
-
 OnRetry = Callable[[str, int, float, Exception], object]
 
 _MAX_ORIGINS = 32
+_MAX_SENDERS = 2_048
 
 
 class Http:
@@ -281,7 +216,7 @@ class Http:
         patch_interval: float,
         allow_http: bool,
     ) -> None:
-        self._patch_interval, self._allow_http = patch_interval, allow_http
+        self.patch_interval, self._allow_http = patch_interval, allow_http
         for origin, _ in services.values():
             self._check(origin)
         self.key, self.services, self._session = key, services, session
@@ -292,7 +227,7 @@ class Http:
         self._reset()
 
     @property
-    def senders(self) -> Senders:
+    def senders(self) -> Pool:
         """The threads that send what nobody waits for, such as a reply's patches."""
         self._notice_fork()
         return self._senders
@@ -349,6 +284,12 @@ class Http:
                 received = response.read()
             call_each(self.observers, label, body, response.status, received)
             return response
+        except NetworkError:
+            # What ended this connection, such as a router's restart, may have ended the idle ones
+            # in silence. Each of them would cost a later call its whole timeout.
+            for each in self._endpoints.copy().values():
+                each.close_idle_connections(0)
+            raise
         finally:
             if response is None:
                 exchange.finish()
@@ -368,10 +309,8 @@ class Http:
         self._birthplace: Birthplace = Birthplace()
         self.closing = WatchedEvent()
         self._endpoints = {}
-        self._senders: Senders = Senders(self._patch_interval)
-
-
-# The public face of the HTTP path.
+        self._senders: Pool = Pool("sender", _MAX_SENDERS)
+        self.streaming: set[object] = set()  # the replies that share the rate of patches now
 
 
 class Transport(Face[Http]):

@@ -31,7 +31,7 @@ from ..wire._answers import Lease
 from ..wire._frames import is_final_close
 from ..wire._redact import scrub
 from ..wire._types import ConnectionState
-from .caller import LeaseSource, check_handler_may_write
+from .caller import LeaseSource, handled_here
 from .http import Http
 
 if TYPE_CHECKING:
@@ -242,7 +242,8 @@ class SocketLoop:
         """The items of one lane leave in order, and lanes take turns."""
         if self._birthplace.forked:
             raise LeaseLost("a socket does not survive a fork; make a new client in the child")
-        check_handler_may_write(self._http)
+        if work := handled_here(self._http):
+            work.check_delivery()
         if size > MAX_MESSAGE:
             raise LimitError(f"a message holds at most {MAX_MESSAGE >> 20} MiB")
         with self._lock:

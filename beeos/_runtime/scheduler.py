@@ -2,15 +2,17 @@
 
 A lane is a queue, such as one conversation's, and a slot is a place in it. Only the first slot of a
 lane runs its work, and those behind it hold no worker. A slot keeps its place, with or without
-work, until it is left. Work that only waits may step aside, so that other work takes its place.
+work, until it is left. Work that only waits may step aside, so that other work takes its place, and
+may later step back.
 
-Any thread may call. Work runs on the `worker` threads, and timers on the `timer` thread. One lock
-guards the lanes, every slot and the counts. Neither work nor a timer's callback runs under it, and
-the only locks taken under it are the timers' and the pool's.
+Any thread may call. Work runs on the `worker` threads, and timers on the `timer` thread. The
+scheduler's lock guards the lanes, every slot and the counts. The timers' lock, and then a pool's,
+are taken inside it. Neither work nor a timer's callback runs under any of them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import logging
@@ -18,42 +20,44 @@ import math
 import threading
 from collections import OrderedDict, deque
 from functools import partial
-from typing import Callable, Hashable
+from typing import Callable, Hashable, Iterator
 
 from .host import steady
-from .threads import Pool, call_each
+from .threads import Pool, WatchedEvent, call_each
 
-# Calling back at given moments, on one thread that runs only while a timer is set.
-#
-# Any thread may set and clear timers. One lock guards them. No callback runs under it, and the only
-# lock taken under it is the pool's.
+log = logging.getLogger("beeos.harness")
 
+Work = Callable[[], object]
 
+SLOW_AFTER = 0.5  # seconds of waiting, after which work steps aside
+MAX_ASIDE = 256
+MAX_WAITING = 1_000  # slots behind others in their lanes that count as needing no worker
 _LONGEST_SLEEP = 3600.0
 
 
 class Timers:
-    def __init__(self, name: str) -> None:
-        self._pool = Pool(name, 1)
-        self._changed = threading.Condition(threading.Lock())
+    """Calls back at moments of the steady clock, on one thread. A callback must not block."""
+
+    def __init__(self) -> None:
+        self._pool = Pool("timer", 1)
+        self._changed = threading.Condition(threading.RLock())
         self._numbers = itertools.count()
         self._number_of: dict[Hashable, int] = {}
-        self._timers: dict[int, tuple[Hashable, Callable[[], object]]] = {}
+        self._timers: dict[int, tuple[Hashable, Work]] = {}
         # A heap of moments and numbers. A cleared timer's entry stays until it is met.
         self._moments: list[tuple[float, int]] = []
         self._wake_at: float | None = None  # when the thread looks next; None if it has no job
-
-    def __len__(self) -> int:
-        return len(self._timers)
+        self._closed = False
 
     def keep_thread(self) -> None:
-        """Start the thread now, and keep it until `join`."""
-        self._pool.keep_one()
+        self._pool.keep()
 
-    def set(self, key: Hashable, moment: float, callback: Callable[[], object]) -> None:
-        """Replace the timer of this key. The moment is on the steady clock; do not block in it."""
+    def set(self, key: Hashable, moment: float, callback: Work) -> None:
+        """Replace the timer of this key."""
         with self._changed:
-            self._clear(key)
+            self.clear(key)
+            if self._closed or moment == math.inf:
+                return
             number = self._number_of[key] = next(self._numbers)
             self._timers[number] = key, callback
             heapq.heappush(self._moments, (moment, number))
@@ -64,29 +68,19 @@ class Timers:
                 self._wake_at = moment
                 self._changed.notify()
 
-    def clear(self, key: Hashable) -> bool:
-        """False if no timer of this key was still to fire."""
+    def clear(self, key: Hashable) -> None:
         with self._changed:
-            was_set = key in self._number_of
-            self._clear(key)
-            return was_set
-
-    def clear_all(self) -> None:
-        with self._changed:
-            for key in list(self._number_of):
-                self._clear(key)
-
-    def join(self, timeout: float) -> None:
-        """Wait until every timer has fired and the thread has ended. It can be used again."""
-        with self._changed:
-            self._changed.notify()  # it may be sleeping for a timer that was cleared
-        self._pool.join(timeout)
-
-    def _clear(self, key: Hashable) -> None:
-        if key in self._number_of:
-            del self._timers[self._number_of.pop(key)]
+            if key in self._number_of:
+                del self._timers[self._number_of.pop(key)]
             if len(self._moments) > 2 * len(self._timers) + 64:
                 self._moments = sorted(each for each in self._moments if each[1] in self._timers)
+
+    def close(self) -> None:
+        """No timer fires after this."""
+        with self._changed:
+            self._closed, self._number_of, self._timers = True, {}, {}
+            self._changed.notify()
+        self._pool.join(1)
 
     def _run(self) -> None:
         while callback := self._wait_for_next():
@@ -104,17 +98,10 @@ class Timers:
                     self._changed.wait(min(moment - steady(), _LONGEST_SLEEP))
                 else:
                     key, callback = self._timers[number]
-                    self._clear(key)
+                    self.clear(key)
                     return callback
             self._wake_at = None
             return None
-
-
-log = logging.getLogger("beeos.harness")
-
-Work = Callable[[], object]
-
-MAX_ASIDE = 256
 
 
 class Slot:
@@ -131,7 +118,8 @@ class Slot:
 class Scheduler:
     """Work that goes on for `grace` seconds after its slot was left is stuck.
 
-    Its lane then moves on, and up to `workers` stuck workers are replaced.
+    Its lane then moves on, and up to `workers` stuck workers are replaced. `on_room()` is called
+    when slow work has made `spare` grow.
     """
 
     def __init__(
@@ -140,34 +128,41 @@ class Scheduler:
         grace: float = math.inf,
         name: str = "worker",
         stack_of: Callable[[threading.Thread], str] = lambda worker: "",
+        on_room: Callable[[], object] = lambda: None,
     ) -> None:
-        self._workers, self._grace, self._stack_of = workers, grace, stack_of
+        self._workers, self._grace = workers, grace
+        self._stack_of, self._on_room = stack_of, on_room
         self._pool = Pool(name, 2 * workers + MAX_ASIDE)
-        self._timers = Timers("timer")
+        self.timers = Timers()
         self._lock = threading.RLock()
         self._lanes: dict[Hashable, deque[Slot]] = {}
         self._ready: OrderedDict[Slot, None] = OrderedDict()  # waiting only for a worker
-        self._busy = 0  # workers, those that are stuck or aside included
+        self._returning: dict[Slot, threading.Event] = {}  # aside, and waiting to step back
+        self._running = 0  # work that has a thread, whether or not it is stuck or aside
+        self._asked = 0  # threads that were asked for and have not come yet
         self._aside: set[Slot] = set()
-        self._closed = False
+        self._slow: set[object] = set()  # the waits that have taken long
         self.stuck: set[Slot] = set()
         self.waiting = 0  # slots that are behind another in their lane
 
+    @property
+    def spare(self) -> int:
+        """How many slots need no worker now. It takes no lock."""
+        return min(self.waiting, MAX_WAITING) + min(len(self._slow), MAX_ASIDE)
+
     def keep_worker(self) -> None:
         """Keep a thread until `close`, so that work still runs if the system refuses more."""
-        self._pool.keep_one()
-
-    def keep_timer(self) -> None:
-        """The same for the timer thread."""
-        self._timers.keep_thread()
+        self._pool.keep()
 
     def close(self, timeout: float) -> None:
         """Stop the timers, and wait up to `timeout` seconds for the workers."""
-        with self._lock:
-            self._closed = True
-            self._timers.clear_all()
-        self._timers.join(1)
+        self.timers.close()
         self._pool.join(timeout)
+
+    def submit(self, lane: Hashable, work: Work) -> None:
+        """Run work in its lane, and then leave that."""
+        slot = self.enter(lane, "")
+        self.run(slot, partial(call_each, [work, partial(self.leave, slot)]))
 
     def enter(self, lane: Hashable, name: str) -> Slot:
         """Take the last place in a lane. `name` is for the log."""
@@ -185,7 +180,7 @@ class Scheduler:
                 slot.work = work
                 self._ready.pop(slot, None)
                 self._mark_if_ready(slot)
-                self._add_worker()
+                self._fill_places()
 
     def leave(self, slot: Slot) -> None:
         """Give up a place. If its work is running, the lane waits for that, up to the grace."""
@@ -196,31 +191,60 @@ class Scheduler:
             self._ready.pop(slot, None)
             if slot.worker is None:
                 self._vacate(slot)
-                self._add_worker()
+                self._fill_places()
             elif slot.worker is not threading.current_thread():
-                self.set_timer(slot, steady() + self._grace, partial(self._mark_stuck, slot))
+                self.timers.set(slot, steady() + self._grace, partial(self._mark_stuck, slot))
 
     def step_aside(self, slot: Slot) -> None:
         """Let a slot's running work go on without counting as a worker."""
         with self._lock:
             if slot.worker and len(self._aside) < MAX_ASIDE:
                 self._aside.add(slot)
-                self._add_worker()
+                self._fill_places()
 
-    def is_aside(self, slot: Slot) -> bool:
-        return slot in self._aside
-
-    def set_timer(self, key: Hashable, moment: float, callback: Work) -> None:
-        """Call back at a moment of the steady clock. The callback must not block."""
+    def step_back(self, slot: Slot, stop: WatchedEvent) -> float:
+        """Wait until work that is aside counts as a worker again. Gives the seconds waited."""
+        if slot not in self._aside:
+            return 0
+        may_go_on, began = threading.Event(), steady()
         with self._lock:
-            if moment < math.inf and not self._closed:
-                self._timers.set(key, moment, callback)
+            self._returning[slot] = may_go_on
+            self._fill_places()
+            if may_go_on.is_set():
+                return 0
+        with stop.watched_by(may_go_on.set):
+            if not stop.is_set():
+                may_go_on.wait()
+        with self._lock:
+            self._returning.pop(slot, None)
+        return steady() - began
 
-    def clear_timer(self, key: Hashable) -> None:
-        self._timers.clear(key)
+    @contextlib.contextmanager
+    def waiting_for_cloud(self, slot: Slot) -> Iterator[None]:
+        """If this takes long, the slot is slow, and its worker steps aside."""
+        thread, is_over = threading.current_thread(), False
 
-    def _capacity(self) -> int:
-        return self._workers + min(len(self.stuck), self._workers) + len(self._aside)
+        def mark_slow() -> None:
+            with self._lock:
+                if is_over:
+                    return
+                self._slow.add(mark_slow)
+                if slot.worker is thread:  # a reporter may be waiting while the handler still runs
+                    self.step_aside(slot)
+            self._on_room()
+
+        self.timers.set(mark_slow, steady() + SLOW_AFTER, mark_slow)
+        try:
+            yield
+        finally:
+            with self._lock:
+                is_over = True
+                self.timers.clear(mark_slow)
+                self._slow.discard(mark_slow)
+
+    def _free_places(self) -> int:
+        replaced = min(len(self.stuck), self._workers)
+        return self._workers + replaced + len(self._aside) - self._running
 
     def _mark_if_ready(self, slot: Slot) -> None:
         if slot.work and not slot.worker and self._lanes[slot.lane][0] is slot:
@@ -235,9 +259,17 @@ class Scheduler:
         else:
             del self._lanes[slot.lane]
 
-    def _add_worker(self) -> None:
-        if self._ready and self._busy < self._capacity():
-            self._busy += 1
+    def _let_back_in(self) -> None:
+        """The last to come goes first, since what it learnt while it was aside is the freshest."""
+        while self._returning and self._free_places() > 0:
+            slot, may_go_on = self._returning.popitem()
+            self._aside.remove(slot)
+            may_go_on.set()
+
+    def _fill_places(self) -> None:
+        self._let_back_in()
+        if self._asked < min(len(self._ready), self._free_places()):
+            self._asked += 1
             self._pool.submit(self._work)
 
     def _work(self) -> None:
@@ -246,19 +278,23 @@ class Scheduler:
             with self._lock:
                 if slot:
                     self._after_work(slot)
-                if not self._ready or self._busy > self._capacity():
-                    self._busy -= 1
+                else:
+                    self._asked -= 1
+                self._let_back_in()
+                if not self._ready or self._free_places() <= 0:
                     return
                 slot, _ = self._ready.popitem(last=False)
                 work, slot.work = slot.work, None
                 slot.worker = threading.current_thread()
-                self._add_worker()
+                self._running += 1
+                self._fill_places()
             assert work
             call_each([work])
 
     def _after_work(self, slot: Slot) -> None:
         slot.worker = None
-        self._timers.clear(slot)
+        self._running -= 1
+        self.timers.clear(slot)
         self._aside.discard(slot)
         if slot in self.stuck:
             self.stuck.remove(slot)
@@ -275,7 +311,7 @@ class Scheduler:
             self.stuck.add(slot)
             replaced = len(self.stuck) <= self._workers
             self._vacate(slot)
-            self._add_worker()
+            self._fill_places()
         log.error(
             "operation %r: its handler still runs %g s after `cancelled` was set; %s\n%s",
             slot.name,

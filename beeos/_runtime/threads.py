@@ -7,39 +7,59 @@ under any lock. A `CallbackQueue` has one too, and calls nothing while it is hel
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import itertools
 import logging
 import os
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, Callable, Iterable, NamedTuple, NoReturn, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, NoReturn, Sequence, TypeVar
 
 from ..errors import BeeOSError, ConfigError
 from .host import Birthplace
 
+log = logging.getLogger("beeos")
+
+_T = TypeVar("_T")
+_F = TypeVar("_F")
+
+_IDLE_LIFETIME = 60.0  # seconds after which a pool's idle thread ends
+_MAX_FAILURES = 10  # in a minute
+
+# The threads that we started. A stop joins them, so none of them may wait for a stop to finish.
+# A set marks them, and not a subclass, because gevent may replace Thread after this import.
+_own: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+# Those that run an event loop, each with whether it has been warned of a call that waits.
+_event_loops: weakref.WeakKeyDictionary[threading.Thread, bool] = weakref.WeakKeyDictionary()
+
+
 # Checking the functions that users hand us
 
-
-_F = TypeVar("_F")
 _ADVICE = "is a blocking function, and cannot be async; only the handlers of a Harness can"
+
+
+def is_async(function: object) -> bool:
+    """Whether it is declared so: a function, or an object that can be called."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in (function, type(function).__call__)
+    )
 
 
 def blocking(function: _F, what: str = "a callback") -> _F:
     """Refuse an async function, which would never be awaited."""
-    inner: object = function
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    if inner is None:
-        return function
-    for each in (inner, type(inner).__call__):  # a function, or an object that can be called
-        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
-            raise ConfigError(f"{what} {_ADVICE}")
+    if is_async(function):
+        raise ConfigError(f"{what} {_ADVICE}")
     return function
 
 
@@ -51,18 +71,7 @@ def check_result(result: _F) -> _F:
     return result
 
 
-log = logging.getLogger("beeos")
-
-_T = TypeVar("_T")
-
-_IDLE_LIFETIME = 60.0  # seconds after which a pool's idle thread ends
-_MAX_FAILURES = 10  # in a minute
-
-# The threads that we started. A stop joins them, so none of them may wait for a stop to finish.
-# A set marks them, and not a subclass, because gevent may replace Thread after this import.
-_own: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-# Those that run an event loop, each with whether it has been warned of a call that waits.
-_event_loops: weakref.WeakKeyDictionary[threading.Thread, bool] = weakref.WeakKeyDictionary()
+# Threads
 
 
 def spawn(name: str, target: Callable[[], object]) -> threading.Thread:
@@ -127,6 +136,12 @@ def join(thread: threading.Thread | None, timeout: float) -> None:
     """Wait for a thread, unless there is none or it is this one."""
     if thread and thread is not threading.current_thread():
         thread.join(max(0.0, timeout))
+
+
+def stack_of(thread: threading.Thread) -> str:
+    """Where it is, as text for an operator. It shows lines of code, and never values."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return "".join(traceback.format_stack(frame)) if frame else ""
 
 
 def call_user_code(function: Callable[..., _T], *args: Any) -> _T:
@@ -196,6 +211,14 @@ class WatchedEvent(threading.Event):
         super().set()
         call_each(self.watchers.copy())
 
+    @contextlib.contextmanager
+    def watched_by(self, watcher: Callable[[], object]) -> Iterator[None]:
+        self.watchers.add(watcher)
+        try:
+            yield
+        finally:
+            self.watchers.discard(watcher)
+
 
 class Pool:
     """Up to `size` threads, started on demand. Callers bound how much they submit.
@@ -219,11 +242,11 @@ class Pool:
     def has_threads(self) -> bool:
         return bool(self._threads)
 
-    def keep_one(self) -> None:
-        """Keep a thread until `join`, so that jobs still run if the system refuses more."""
+    def keep(self, count: int = 1) -> None:
+        """Keep so many threads until `join`, so that jobs still run if the system refuses more."""
         with self._lock:
-            self._least, self._linger = 1, True
-            if not self._threads:
+            self._least, self._linger = count, True
+            while len(self._threads) < count:
                 self._add_thread()
 
     def submit(self, job: Callable[[], object]) -> None:
@@ -238,11 +261,8 @@ class Pool:
                 except RuntimeError as error:
                     log.error("the %s pool stays at %d: %s", self._name, len(self._threads), error)
 
-    def begin(self, job: Callable[[], _T]) -> Callable[[], _T]:
-        """Start a job, and give a call that waits for its result or raises its error.
-
-        If no thread has taken the job by then, that call runs it.
-        """
+    def begin(self, job: Callable[[], _T]) -> Future[_T]:
+        """Start a job. Cancelling its future succeeds only if no thread has taken it."""
         future: Future[_T] = Future()
 
         def run() -> None:
@@ -252,13 +272,8 @@ class Pool:
                 except BaseException as error:
                     future.set_exception(error)
 
-        def finish() -> _T:
-            if future.cancel():  # which succeeds only if no thread has taken it
-                return job()
-            return future.result()
-
         self.submit(run)
-        return finish
+        return future
 
     def join(self, timeout: float) -> None:
         """Let the threads finish what is queued and end. A later `submit` starts new ones."""

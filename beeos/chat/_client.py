@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import uuid
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, cast
+from typing import Any, Callable, Iterator, Mapping, cast
 
 from typing_extensions import Literal, get_args
 
-from .._net.caller import HttpClient, LeaseSource, Pinned, Scope, idempotency, in_handler
+from .._net.caller import Caller, HttpClient, LeaseSource, Pinned, Scope, idempotency, is_temporary
 from .._net.http import Transport
 from .._runtime import core_of
 from .._runtime.threads import blocking, call_user_code
@@ -16,7 +15,7 @@ from ..backoff import PERSISTENT
 from ..errors import ApiError, ConfigError, LimitError
 from ..wire import _answers, _turns
 from ..wire._answers import Lease
-from ..wire._json import MAX_DEPTH, as_object, decode_clipped, need, present
+from ..wire._json import MAX_DEPTH, as_object, decode_clipped, encode, need, present
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES
 from ..wire._types import (
@@ -29,11 +28,10 @@ from ..wire._types import (
     RealtimeToken,
     Run,
 )
+from ._draft import MAX_REPLY
+from ._history import History, all_rows
 from ._reply import Reply, read_row
-
-if TYPE_CHECKING:
-    from ._history import History
-    from ._turn import Request
+from ._turn import Request
 
 
 class Client(HttpClient):
@@ -53,12 +51,7 @@ class Client(HttpClient):
         if callable(delivery_key):
             blocking(delivery_key, "delivery_key")
         self._transport, self._delivery_key = transport, delivery_key
-
-    @cached_property
-    def _history(self) -> History:
-        from ._history import History
-
-        return History()
+        self._history = History()
 
     def close(self) -> None:
         """End the threads that sent replies. Left alone, they end after an idle minute."""
@@ -75,7 +68,7 @@ class Client(HttpClient):
     ) -> Message:
         """Send a whole message. Sending the same `id` again makes no second one."""
         body = {"type": type, "content": content, **present(reply_to=reply_to)}
-        return _create(self, "runtimeConversationMessageCreate", conversation_id, body, id)
+        return _create(self._core, "runtimeConversationMessageCreate", conversation_id, body, id)
 
     def stream(
         self,
@@ -90,14 +83,17 @@ class Client(HttpClient):
         pinned = self._pinned()
         row = _create(pinned, "runtimeConversationMessageCreate", conversation_id, body, id)
         if row.get("idempotent"):
-            return self.reply(conversation_id, row["id"])
-        return Reply(pinned, conversation_id, row["id"], {"state": "streaming", **row})
+            reply = self.reply(conversation_id, row["id"])
+        else:
+            reply = Reply(pinned, conversation_id, row["id"], {"state": "streaming", **row})
+        if pinned.work:
+            pinned.work.streams.append(core_of(reply))
+        return reply
 
     def reply(self, conversation_id: str, message_id: str) -> Reply:
         """Continue a message that is already open, after the text and parts that it holds."""
         pinned = self._pinned()
-        caller = core_of(pinned)
-        row = caller.persist(lambda: read_row(caller, conversation_id, message_id))
+        row = pinned.persist(lambda: read_row(pinned, conversation_id, message_id))
         return Reply(pinned, conversation_id, message_id, row)
 
     def get(self, conversation_id: str, message_id: str) -> Message:
@@ -127,8 +123,6 @@ class Client(HttpClient):
 
     def messages(self, conversation_id: str, *, page_size: int | None = None) -> Iterator[Message]:
         """The whole history since its last clear, oldest first. It fetches every page first."""
-        from ._history import all_rows
-
         yield from all_rows(
             lambda at: self.history(conversation_id, cursor=at, limit=page_size or 100)
         )
@@ -136,43 +130,13 @@ class Client(HttpClient):
     def request(self, message: Message) -> Request | None:
         """Read a realtime message as another agent's request, which waits for Cloud's history.
 
-        Gives None for any other kind of row, and for one that has an answer, as a prompt has.
+        Gives None for any other kind of row, for a prompt's, and for one that has an answer.
         """
-        from ._turn import Request
-
-        conversation_id = _turns.conversation_of(message)
-        instance_id = self._core.lease().instance_id
-
-        def fetch(cursor: str | None) -> HistoryPage:
-            return self.history_v2(conversation_id, cursor=cursor, limit=100)
-
-        def is_answered() -> bool:
-            try:
-                return self._history.before(fetch, conversation_id, message["id"], 0).answered
-            except ApiError as error:
-                # With no history to go by, a chat message could still be a prompt's.
-                if error.transient or (message["type"] == "chat_message" and error.status != 404):
-                    raise
-                return False
-
-        def send(type: str, content: JsonObject) -> Message | None:
-            if is_answered():
-                return None
-            # The key follows from the request, so two answers that race make one message.
-            key = str(uuid.uuid5(uuid.NAMESPACE_URL, f"beeos:answer:{message['id']!r}"))
-            return self.send_v2(
-                conversation_id,
-                content,
-                type=type,
-                reply_to=message["id"],
-                sender=instance_id,
-                id=key,
-            )
-
-        is_request = message.get("type") in _turns.REQUESTS and message.get("sender") != instance_id
-        if not is_request or not conversation_id or is_answered():
-            return None
-        return Request(message, self._transport, self._core, send)
+        is_request = _turns.is_request(message, self._core.lease().instance_id)
+        answerer = Answerer(self, self._history, message)
+        if is_request and answerer.conversation_id and answerer.row_if_waiting():
+            return Request(message, self._transport, self._core, answerer.send)
+        return None
 
     def send_v2(
         self,
@@ -186,7 +150,7 @@ class Client(HttpClient):
     ) -> Message:
         """`send`, on the general v2 route, which channels use."""
         body = {"type": type, "content": content, **present(reply_to=reply_to, sender=sender)}
-        return _create(self, "conversationMessageSend", conversation_id, body, id)
+        return _create(self._core, "conversationMessageSend", conversation_id, body, id)
 
     def history_v2(
         self, conversation_id: str, *, cursor: str | None = None, limit: int | None = None
@@ -257,12 +221,14 @@ class Client(HttpClient):
         answer = self._core.call("runtimeRealtimeTokenCreate", body={})
         return _answers.realtime_token(answer, self._core.lease().instance_id)
 
-    def _pinned(self) -> Client:
-        """A client for one reply, which stops with the lease that it began under."""
-        scope = self._core.scope
-        pinned = Pinned(scope, self._core.lease())
-        detect_proxies = scope.detect_proxies or in_handler(self._core.http)
-        return Client(self._transport, Scope(pinned, scope.stop, PERSISTENT, detect_proxies))
+    def _pinned(self) -> Caller:
+        """For one reply, which stops with the lease and the operation that it began under."""
+        scope, work = self._core.scope, self._core.work
+        pinned, detect_proxies = (
+            Pinned(scope, self._core.lease()),
+            scope.detect_proxies or bool(work),
+        )
+        return Caller(self._core.http, Scope(pinned, scope.stop, PERSISTENT, detect_proxies, work))
 
     def _page(
         self, operation: str, conversation_id: str, cursor: str | None, limit: int | None
@@ -303,8 +269,45 @@ class Client(HttpClient):
         return self._core.call(operation, conversation_id, body=body, fresh_headers=key_header)
 
 
+class Answerer:
+    """Gives another agent's request its one answer."""
+
+    def __init__(self, client: Client, history: History, row: Message) -> None:
+        self._client, self._history, self._row = client, history, row
+        self.conversation_id = _turns.conversation_of(row)
+
+    def row_if_waiting(self) -> Message | None:
+        """Read Cloud's history. None if the row has an answer, or may be a prompt that is gone."""
+        may_be_a_prompt = _turns.may_be_a_prompt(self._row)
+        try:
+            walk = self._history.read(self.page, self.conversation_id, self._row["id"], 0)
+        except ApiError as error:
+            if is_temporary(error) or (may_be_a_prompt and error.status != 404):
+                raise  # only the history tells a prompt from such a request
+            return None if may_be_a_prompt else self._row
+        if walk.answered or (may_be_a_prompt and walk.may_be_cleared):
+            return None
+        return {**self._row, **walk.row} if walk.row else self._row
+
+    def page(self, cursor: str | None) -> HistoryPage:
+        return self._client.history_v2(self.conversation_id, cursor=cursor, limit=100)
+
+    def send(self, type: str, content: JsonObject) -> Message | None:
+        """None if it needs no answer by now."""
+        if len(encode(content)) > MAX_REPLY:
+            raise LimitError(f"an answer holds at most {MAX_REPLY >> 20} MiB")
+        if not self.row_if_waiting():
+            return None
+        asked, sender = self._row["id"], core_of(self._client).lease().instance_id
+        # The key follows from the request, so two answers that race make one message.
+        key = str(uuid.uuid5(uuid.NAMESPACE_URL, f"beeos:answer:{asked!r}"))
+        return self._client.send_v2(
+            self.conversation_id, content, type=type, reply_to=asked, sender=sender, id=key
+        )
+
+
 def _create(
-    client: Client, operation: str, conversation_id: str, body: JsonObject, id: str | None
+    caller: Caller, operation: str, conversation_id: str, body: JsonObject, id: str | None
 ) -> Message:
-    answer = core_of(client).call(operation, conversation_id, body=body, headers=idempotency(id))
+    answer = caller.call(operation, conversation_id, body=body, headers=idempotency(id))
     return _answers.message(answer)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import LimitError
 from ..wire._assumed import Ending, check_part
@@ -21,6 +21,13 @@ _LEAST_PATCH = 4  # any one character
 _MAX_MISMATCHES = 5  # in a row; each is answered by sending the whole text
 
 
+class Mark(NamedTuple):
+    """A moment in the writing of a reply. Each of the two only ever rises."""
+
+    text: tuple[int, int]  # how often it was rewritten, and its length since
+    parts: int  # how often they have left, once those of this moment have
+
+
 class Draft:
     def __init__(self, row: Message | None) -> None:
         self.body = bytearray(utf8(str(row.get("body", ""))) if row else b"")
@@ -30,7 +37,10 @@ class Draft:
         self._room = MAX_PATCH  # for text, and for whatever is joined in one patch
         self._has_sent_text = False
         self._mismatches = 0
-        self._only_ending_passes = False  # as it is while the conversation is being cleared
+        self._rewrites = 0
+        self._stored = self._in_flight = self.mark()
+        self._is_turn_of_parts = False  # where they and the text do not fit one patch
+        self.only_ending_passes = False  # as it is while the conversation is being cleared
         if row:
             self.parts.inherit(row.get("parts", []))
 
@@ -44,8 +54,8 @@ class Draft:
 
     @property
     def due(self) -> float:
-        """When there is next something to send, on the steady clock."""
-        return -math.inf if self._text_changed else self.parts.due
+        """The moment, on the steady clock, until which what has changed should gather."""
+        return self.parts.due if self.parts.changed and not self._text_changed else -math.inf
 
     @property
     def is_urgent(self) -> bool:
@@ -55,6 +65,13 @@ class Draft:
     @property
     def shows_nothing(self) -> bool:
         return not self.body.strip() and all(part["type"] == "thinking" for part in self.parts.own)
+
+    def mark(self) -> Mark:
+        return Mark((self._rewrites, len(self.body)), self.parts.times_taken + self.parts.changed)
+
+    def has_stored(self, mark: Mark) -> bool:
+        """Whether Cloud has all that was written by then, or what has replaced it."""
+        return self._stored.text >= mark.text and self._stored.parts >= mark.parts
 
     def append(self, text: str) -> None:
         data = self._text.feed(text)
@@ -84,12 +101,16 @@ class Draft:
         if ending.state in ("cancelled", "failed"):
             self.parts.interrupt_tools()
         self.parts.finish()
+        self._is_turn_of_parts = True
 
     def take_patch(self, now: float = math.inf) -> MessagePatch:
         """The next patch, or an empty one if nothing is due. `confirm` it, or `take_back`."""
-        patch = self._take_parts(now)
-        crowded = "parts" in patch and self.parts.size + self.unsent > self._room
-        if self._text_changed and not crowded:
+        both_are_due = self._text_changed and self.parts.is_due(now)
+        is_crowded = both_are_due and self.parts.size + self.unsent > self._room
+        text_waits = is_crowded and self._is_turn_of_parts
+        self._is_turn_of_parts = is_crowded and not text_waits
+        patch: MessagePatch = {} if self._is_turn_of_parts else self._take_parts(now)
+        if self._text_changed and not text_waits:
             start = self.sent or 0
             end = min(len(self.body), start + self._room)
             while end < len(self.body) and self.body[end] & 0xC0 == 0x80:  # inside a character
@@ -100,6 +121,10 @@ class Draft:
             else:
                 patch["body_append"], patch["body_from"] = text, start
             self.sent, self._has_sent_text = end, True
+        sent = self._stored.text if text_waits else (self._rewrites, self.sent or 0)
+        self._in_flight = Mark(
+            sent, self.parts.times_taken if "parts" in patch else self._stored.parts
+        )
         return patch
 
     def take_ending(self, ending: Ending) -> MessagePatch:
@@ -107,7 +132,7 @@ class Draft:
         size = len(self.body) if self._text_changed else 0
         if self.parts.changed:
             size += self.parts.size
-        if size > self._room and not self._only_ending_passes:
+        if size > self._room and not self.only_ending_passes:
             return self.take_patch()
         patch = self._take_parts()
         if self._text_changed and len(self.body) <= self._room:
@@ -117,6 +142,7 @@ class Draft:
 
     def confirm(self, patch: MessagePatch) -> None:
         """Cloud has taken this patch."""
+        self._stored = self._in_flight
         if "body_append" in patch:
             self._mismatches = 0
         if "parts" in patch:
@@ -135,8 +161,8 @@ class Draft:
         if refusal == "mismatch":
             self._mismatches += 1
             return self._mismatches <= _MAX_MISMATCHES
-        if refusal == "clearing" and not self._only_ending_passes:
-            self._only_ending_passes = True
+        if refusal == "clearing" and not self.only_ending_passes:
+            self.only_ending_passes = True
             return True
         return False
 
@@ -162,6 +188,8 @@ class Draft:
         return self.sent != len(self.body)
 
     def _set_body(self, data: bytes) -> None:
+        if not data.startswith(self.body):
+            self._rewrites += 1
         if not data.startswith(self.body[: self.sent]):
             self.sent = None
         if data:
@@ -180,8 +208,7 @@ class Draft:
         return True
 
     def _take_parts(self, now: float = math.inf) -> MessagePatch:
-        parts = self.parts.take(now)
-        return {} if parts is None else {"parts": parts}
+        return {"parts": self.parts.take(now)} if self.parts.is_due(now) else {}
 
     def _check_size(self, growth: int) -> None:
         if growth > 0 and len(self.body) + self.parts.size + growth > MAX_REPLY:
@@ -203,8 +230,6 @@ class _Joiner:
 
 
 # A reply's typed parts. Cloud replaces them whole, so large ones are sent less often.
-#
-# No I/O and no lock.
 
 
 _MAX_PARTS = 1023 << 10  # bytes; a request holds 1 MiB, with the patch's other fields
@@ -225,6 +250,7 @@ class PartList:
         self.inherited: list[Any] | None = None  # those that came before ours, once read
         self.size = 0
         self.changed = False
+        self.times_taken = 0
         self._sizes: list[int] = []
         self._stored: list[Any] = []  # as Cloud last took them
         self._thought: list[str] = []  # the pieces of the thinking part that grows, the last part
@@ -324,10 +350,13 @@ class PartList:
                 if as_object(part).get("state") == "streaming":
                     parts[index], self.changed = {**part, "state": "done"}, True
 
-    def take(self, now: float) -> list[Any] | None:
-        """All of them, counted as sent, if they have changed and are due."""
-        if not self.changed or self.inherited is None or now < self.due:
-            return None
+    def is_due(self, now: float) -> bool:
+        return self.changed and self.inherited is not None and now >= self.due
+
+    def take(self, now: float) -> list[Any]:
+        """All of them, counted as sent."""
+        assert self.inherited is not None
+        self.times_taken += 1
         if self._thought:
             self._gather_thought("streaming")
         self.changed, self._only_thought = False, True

@@ -1,130 +1,45 @@
-"""Reading a conversation's history page by page. Any thread may call, and there is no lock here.
+"""Reading a conversation's history page by page.
 
 A conversation is a list of rows, each with a rising offset. Some rows are turns: what the user
 said, and the agent's finished replies, unless they are empty. The question is always "which turns
-came before this row, and does anything answer it?" The place where "before" ends is
-called the cut.
+came before this row, and does anything answer it?" The place where "before" ends is called the cut.
+It is the row itself, or its answer where Cloud hides the row.
 
-Cloud gives the rows in pages, and does not say in which order the pages come. So a walk through
-them works that out from its first two, and later walks know it. It decides when a walk may stop:
+Cloud does not say in which order its pages come, so the first walk through two of them finds out.
 
-- Newest first, it goes back past the cut until it has enough turns, or meets what is remembered.
-- Oldest first, it goes forward until it has seen the row and its answer. It begins at the
-  remembered cursor, or else at the very start.
+- Newest first, a walk goes back past the cut until it has enough turns.
+- Oldest first, it goes forward until it has seen the answer. So that it need not begin at the very
+  start, a conversation has a bookmark: the cursors of the last pages before its latest cut.
 
-A row changes only while it is a reply that is still streaming. All that lies below both the cut
-and the first such reply is therefore settled, and `_history_cache` keeps it for the next walk.
-Clearing a conversation changes the version on its pages, and a walk that sees this starts again.
+No row is remembered, and a bookmark is only a hint. If the walk from there does not give the whole
+answer, or the conversation was cleared, another begins at the start.
+
+Any thread may call. The lock guards the bookmarks, and is never held during a request.
 """
 
 from __future__ import annotations
 
-import enum
 import math
 import threading
-from collections import OrderedDict
-from functools import partial
-from typing import Callable, Iterable, Iterator, NamedTuple, Optional, TypeVar
+from typing import Callable, Iterator, NamedTuple, Optional, TypeVar
 
 from ..errors import ApiError, ProtocolError
 from ..wire import _turns
-from ..wire._json import decode, encode
 from ..wire._types import HistoryPage, Message
 
-# What is remembered of each conversation, so that only its end is read the next time.
-#
-# Any thread may call. The one lock guards the entries and their total size, and is never held
-# across a request. An entry is replaced whole, so two readers of one conversation need not take
-# turns: whichever entry is stored last is true, and at worst a little behind.
-
-
-MAX_REMEMBERED = 8 << 20  # bytes, for all conversations together
-MAX_EACH = 1 << 20  # bytes of one conversation's turns, so that it cannot push all others out
-_ENTRY_OVERHEAD, _TURN_OVERHEAD = 512, 64  # roughly what Python adds, in bytes
-
-
-class Settled(NamedTuple):
-    """The part of a conversation that will not change. The default stands for "nothing yet"."""
-
-    version: object = None  # changes when the conversation is cleared
-    up_to: int = -1  # no row at or below this offset will change
-    turns: tuple[bytes, ...] = ()  # the newest turns up to there, as JSON, oldest first
-    whole: bool = True  # there is no turn before these
-    cursor: str | None = None  # of the page to go on from, if pages come oldest first
-    ahead: int = 0  # turns that follow these, which were too large and are read each time
-
-    def has_last(self, count: int) -> bool:
-        """Whether the last `count` turns can be told without reading these offsets again."""
-        return self.whole or len(self.turns) + self.ahead >= count
-
-    @property
-    def size(self) -> int:
-        turns = sum(len(turn) + _TURN_OVERHEAD for turn in self.turns)
-        return _ENTRY_OVERHEAD + len(self.cursor or "") + turns
-
-
-def those_that_fit(newest_first: Iterable[bytes]) -> tuple[bytes, ...]:
-    """The newest turns that one conversation may keep, oldest first."""
-    kept, size = [], 0
-    for turn in newest_first:
-        size += len(turn) + _TURN_OVERHEAD
-        if size > MAX_EACH:
-            break
-        kept.append(turn)
-    return tuple(reversed(kept))
-
-
-class Cache:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: OrderedDict[str, Settled] = OrderedDict()  # the longest unused first
-        self._size = 0
-
-    def get(self, conversation_id: str) -> Settled | None:
-        with self._lock:
-            return self._entries.get(conversation_id)
-
-    def put(self, conversation_id: str, settled: Settled) -> None:
-        size = settled.size
-        with self._lock:
-            self._forget(conversation_id)
-            self._entries[conversation_id] = settled
-            self._size += size
-            while self._size > MAX_REMEMBERED:
-                longest_unused = next(iter(self._entries))
-                self._forget(longest_unused)
-
-    def _forget(self, conversation_id: str) -> None:
-        if conversation_id in self._entries:
-            self._size -= self._entries.pop(conversation_id).size
-
-
-_LEAST_TURNS = 50  # that are remembered of one conversation
-_STREAMING_WITHIN = 100  # rows. An open reply further back is taken for abandoned.
-_NOT_SEEN = math.inf  # as an offset, it lies after every row
+_MAX_BOOKMARKS, _MAX_PAGES = 2_048, 16  # conversations, and the pages that each bookmark has
 
 _T = TypeVar("_T")
 Fetch = Callable[[Optional[str]], HistoryPage]  # a page, by its cursor
-
-
-class Past(NamedTuple):
-    turns: list[Message]
-    answered: bool
 
 
 class _StartAgain(ProtocolError):
     """What was read or remembered so far is of no use."""
 
 
-class _Order(enum.Enum):
-    UNKNOWN = enum.auto()
-    NEWEST_FIRST = enum.auto()
-    OLDEST_FIRST = enum.auto()
-
-
-class _PageStart(NamedTuple):
-    offset: int  # the lowest on the page
-    cursor: str | None  # that fetched the page
+class _Page(NamedTuple):
+    cursor: str | None  # that fetched it
+    turns: int  # how many it has before the cut
 
 
 def all_rows(fetch: Fetch) -> list[Message]:
@@ -137,223 +52,132 @@ def all_rows(fetch: Fetch) -> list[Message]:
     return _again_if_cleared(read)
 
 
+class Walk:
+    """What one pass through the pages has found out about a row. It does no I/O."""
+
+    def __init__(self, row_id: str, limit: int, is_newest_first: bool | None) -> None:
+        self._row_id, self._limit, self.is_newest_first = row_id, limit, is_newest_first
+        self.row: Message | None = None
+        self.answered = False
+        self.version: tuple[object, ...] = ()
+        self.pages: list[_Page] = []  # those that reach up to the cut
+        self._cut = math.inf  # while neither the row nor its answer is seen, every row counts
+        self._first_offset: int | None = None
+        self._turns: list[Message] = []
+        self._count = 0  # of those before the cut
+
+    @property
+    def has_enough_turns(self) -> bool:
+        return self._count >= self._limit
+
+    @property
+    def may_be_cleared(self) -> bool:
+        """Whether a clear would explain why the row is not there."""
+        return self.row is None and any(each not in (None, "0") for each in self.version)
+
+    def add(self, cursor: str | None, page: HistoryPage) -> None:
+        rows, self.version = page["messages"], _version(page)
+        if not rows:
+            return
+        # Only two pages show their order: `latest_offset` may be no more than a page's own last.
+        if self._first_offset is None:
+            self._first_offset = _offset(rows[0])
+        else:
+            self.is_newest_first = _offset(rows[0]) < self._first_offset
+        for row in rows:
+            if row["id"] == self._row_id:
+                self.row = row
+            elif row.get("reply_to") == self._row_id and row.get("type") in _turns.ANSWERS:
+                self.answered = True
+            else:
+                continue
+            self._cut = min(self._cut, _offset(row))
+            if self.is_newest_first:
+                self._count = 0  # the pages so far lie after the cut
+        turns = [row for row in rows if _turns.is_turn(row)]
+        self._turns += turns if self._limit else []
+        if _offset(rows[0]) <= self._cut:
+            self.pages.append(_Page(cursor, sum(_offset(row) < self._cut for row in turns)))
+            self._count += self.pages[-1].turns
+        if self._cut == math.inf and self.is_newest_first is False:
+            del self._turns[: -self._limit]  # a long walk holds only its end
+
+    def last_turns(self) -> list[Message]:
+        """Oldest first."""
+        turns = {row["id"]: row for row in sorted(self._turns, key=_offset)}.values()
+        earlier = {row["id"] for row in turns if _offset(row) < self._cut}
+        # Cloud may open the reply to an earlier prompt only after this one was sent.
+        past = [row for row in turns if row["id"] in earlier or _replies_to(row, earlier)]
+        return past[-self._limit :]
+
+
 class History:
     """Remembers enough of each conversation to read only its end the next time."""
 
     def __init__(self) -> None:
-        self._cache = Cache()
-        self._order = _Order.UNKNOWN  # as the last walk of two pages or more found it
-        self._shows_rows = True  # whether the last walk saw its row, and not just the answer
+        self._lock = threading.Lock()
+        # Each has a version of the conversation, and pages. The longest unused comes first.
+        self._bookmarks: dict[str, tuple[object, list[_Page]]] = {}
+        self._is_newest_first: bool | None = None  # as the last walk of two pages or more found it
+        self._shows_rows = True  # whether the last walk to find an answer saw its row too
 
-    def before(self, fetch: Fetch, conversation_id: str, row_id: str, limit: int) -> Past:
-        """The last `limit` turns before a user's row, and whether anything answers that row."""
-        new_walk = self._walks(row_id, keep=max(limit, _LEAST_TURNS))
-        settled = self._cache.get(conversation_id)
-        walk = None
-        if settled and settled.has_last(limit):
-            walk = self._go_on(fetch, new_walk(settled))
-        if walk is None or not walk.has_last(limit):
-            walk = self._from_scratch(fetch, partial(new_walk, Settled()))
-        self._cache.put(conversation_id, walk.now_settled(limit))
-        return Past(walk.last_turns(limit), walk.answered)
+    def read(
+        self, fetch: Fetch, conversation_id: str, row_id: str, limit: int, *, to_end: bool = False
+    ) -> Walk:
+        """Find a user's row, its answer and `limit` turns. `to_end` fetches all later rows too."""
 
-    def read_to_the_end(self, fetch: Fetch, conversation_id: str, row_id: str) -> None:
-        """Fetch the pages with a user's row and all later rows, and few others."""
-        new_walk = self._walks(row_id, keep=_LEAST_TURNS, to_end=True)
-        settled = self._cache.get(conversation_id)
-        walk = self._go_on(fetch, new_walk(settled)) if settled else None
-        if walk is None or not walk.found_row:
-            walk = self._from_scratch(fetch, partial(new_walk, Settled()))
-        self._cache.put(conversation_id, walk.now_settled(0))
+        def walk_from(cursor: str | None = None, version: object = None) -> Walk:
+            walk = Walk(row_id, limit, self._is_newest_first)
+            for at, page in _pages(fetch, cursor, version):
+                walk.add(at, page)
+                if walk.is_newest_first and self._is_whole(walk):
+                    break
+                if walk.is_newest_first is False and walk.answered and not to_end:
+                    break
+            return walk
 
-    def _walks(self, row_id: str, *, keep: int, to_end: bool = False) -> Callable[[Settled], _Walk]:
-        known = partial(_Walk, order=self._order, expects_row=self._shows_rows)
-        return partial(known, row_id=row_id, keep=keep, to_end=to_end)
-
-    def _go_on(self, fetch: Fetch, walk: _Walk) -> _Walk | None:
-        """Walk on from what is remembered. None if that is of no use."""
-        try:
-            return self._read(fetch, walk)
-        except (_StartAgain, ApiError) as error:  # the cursor may have expired
-            if error.transient:
-                raise
-            return None
-
-    def _from_scratch(self, fetch: Fetch, new_walk: Callable[[], _Walk]) -> _Walk:
-        return _again_if_cleared(lambda: self._read(fetch, new_walk()))
-
-    def _read(self, fetch: Fetch, walk: _Walk) -> _Walk:
-        for cursor, page in _pages(fetch, walk.settled.cursor, walk.settled.version):
-            walk.add(cursor, page)
-            if walk.is_done():
-                break
-        if walk.has_passed_the_row():
-            raise _StartAgain("the row lies among what is remembered")
-        if walk.order is not _Order.UNKNOWN:
-            self._order = walk.order
-        self._shows_rows = walk.saw_row
+        with self._lock:
+            version, pages = self._bookmarks.get(conversation_id, (None, []))
+        skipped, walk = _pages_to_skip(pages, limit), None
+        if skipped is not None:
+            try:
+                walk = walk_from(pages[skipped].cursor, version)
+            except (_StartAgain, ApiError) as error:  # the cursor may have expired
+                if error.transient:
+                    raise
+        if walk and self._is_whole(walk):
+            self._learn(conversation_id, walk, pages[:skipped])
+        else:
+            walk = _again_if_cleared(walk_from)
+            self._learn(conversation_id, walk, [])
         return walk
 
+    def _is_whole(self, walk: Walk) -> bool:
+        """Whether older rows could change nothing."""
+        has_found_cut = walk.row is not None or (walk.answered and not self._shows_rows)
+        return has_found_cut and walk.has_enough_turns
 
-class _Walk:
-    """What one pass through the pages has found, on top of what was settled. It does no I/O."""
+    def _learn(self, conversation_id: str, walk: Walk, skipped: list[_Page]) -> None:
+        if walk.is_newest_first is not None:
+            self._is_newest_first = walk.is_newest_first
+        if walk.answered:
+            self._shows_rows = walk.row is not None
+        pages = [page for page in skipped + walk.pages if page.cursor][-_MAX_PAGES:]
+        with self._lock:
+            self._bookmarks.pop(conversation_id, None)
+            if pages and not walk.is_newest_first:
+                self._bookmarks[conversation_id] = walk.version, pages
+            if len(self._bookmarks) > _MAX_BOOKMARKS:
+                del self._bookmarks[next(iter(self._bookmarks))]
 
-    def __init__(
-        self,
-        settled: Settled,
-        *,
-        order: _Order,
-        expects_row: bool,
-        row_id: str,
-        keep: int,
-        to_end: bool,
-    ) -> None:
-        self._expects_row = expects_row
-        self.settled, self._row_id, self._keep = settled, row_id, keep
-        self._version, self._to_end = settled.version, to_end
-        self.order = _Order.OLDEST_FIRST if settled.cursor else order
-        self._starts: list[_PageStart] = []  # of the pages that had rows, as they came
-        self._has_more = True
-        self._rows: dict[str, Message] = {}  # the new ones that are turns, or may become turns
-        self._row_at = self._answer_at = _NOT_SEEN
-        self._highest = settled.up_to
-        self._dropped_turns = False
 
-    # Taking pages in.
-
-    def add(self, cursor: str | None, page: HistoryPage) -> None:
-        self._version, self._has_more = _version(page), page["has_more"]
-        if not page["messages"]:
-            return
-        self._learn_order(page)
-        self._starts.append(_PageStart(_offset(page["messages"][0]), cursor))
-        for row in page["messages"]:
-            self._add_row(row)
-        if self._cut <= self.settled.up_to:
-            raise _StartAgain("the row lies before what is remembered")
-        if self.order is _Order.OLDEST_FIRST:
-            for row in self._new_turns()[: -self._keep]:  # a long walk holds only its end
-                del self._rows[row["id"]]
-                self._dropped_turns = True
-
-    def _learn_order(self, page: HistoryPage) -> None:
-        """Only two pages show it: `latest_offset` may be no more than the page's own last."""
-        if self._starts:
-            went_back = _offset(page["messages"][0]) < self._starts[0].offset
-            self.order = _Order.NEWEST_FIRST if went_back else _Order.OLDEST_FIRST
-
-    def _add_row(self, row: Message) -> None:
-        offset = _offset(row)
-        self._highest = max(self._highest, offset)
-        if row["id"] == self._row_id:
-            self._row_at = offset
-        elif row.get("reply_to") == self._row_id and row.get("type") in _turns.ANSWERS:
-            self._answer_at = min(self._answer_at, offset)
-        elif offset > self.settled.up_to and (_turns.is_turn(row) or _is_streaming(row)):
-            self._rows[row["id"]] = row
-
-    # Knowing when to stop.
-
-    def is_done(self) -> bool:
-        if self.order is _Order.OLDEST_FIRST:
-            return self.saw_row and self.answered and not self._to_end
-        if self.order is _Order.NEWEST_FIRST and self.found_row:
-            return self._met_settled() or len(self._new_turns()) >= self._keep
-        return False
-
-    def _met_settled(self) -> bool:
-        """Whether no unread row is left between what was settled and what was read."""
-        if self.order is not _Order.NEWEST_FIRST or not self._has_more:
-            return True
-        return self._starts[-1].offset <= self.settled.up_to + 1
-
-    def _new_turns(self) -> list[Message]:
-        cut = self._cut
-        turns = [row for row in self._rows.values() if _offset(row) < cut and _turns.is_turn(row)]
-        return sorted(turns, key=_offset)
-
-    @property
-    def _cut(self) -> int:
-        """The offset of the row or its answer. While neither is seen, every row counts."""
-        return int(min(self._row_at, self._answer_at, self._highest + 1))
-
-    # The results.
-
-    @property
-    def found_row(self) -> bool:
-        """Whether the row was seen, or its answer, where Cloud does not show the row itself."""
-        return self.saw_row or (self.answered and not self._expects_row)
-
-    @property
-    def saw_row(self) -> bool:
-        return self._row_at != _NOT_SEEN
-
-    @property
-    def answered(self) -> bool:
-        return self._answer_at != _NOT_SEEN
-
-    def has_passed_the_row(self) -> bool:
-        """Whether the row may lie in what is settled, as it does after a walk for a later row."""
-        if self.saw_row:
-            return False
-        if self._expects_row and not self.settled.whole:
-            return True
-        return any(decode(turn)["id"] == self._row_id for turn in self.settled.turns)
-
-    def has_last(self, limit: int) -> bool:
-        """False if the row lies among the turns that were counted on to follow the settled ones."""
-        return not self.settled.ahead or self._is_whole() or len(self.last_turns(limit)) == limit
-
-    def last_turns(self, limit: int) -> list[Message]:
-        turns = [row for row in self._past() if _turns.is_turn(row)]
-        return turns[-limit:] if limit else []
-
-    def now_settled(self, limit: int) -> Settled:
-        """If the last `limit` turns are too large to remember, it ends where they begin."""
-        past, cut = self._past(), self._cut
-        streaming = [_offset(row) for row in past if _is_streaming(row)]
-        may_change = [offset for offset in streaming if offset >= cut - _STREAMING_WITHIN]
-        up_to = min([cut, *may_change]) - 1
-        turns = [row for row in past if _turns.is_turn(row) and _offset(row) <= up_to]
-        kept, ahead = self._to_remember(turns), 0
-        if len(kept) < len(wanted := turns[-limit:] if limit else []):
-            up_to = max(_offset(wanted[0]) - 1, self.settled.up_to)
-            ahead = sum(_offset(row) > up_to for row in turns)
-            turns = turns[: len(turns) - ahead]
-            kept = self._to_remember(turns)
-        return Settled(
-            version=self._version,
-            up_to=up_to,
-            turns=kept,
-            whole=self._is_whole() and len(kept) == len(turns),
-            cursor=self._cursor_for(up_to + 1),
-            ahead=ahead,
-        )
-
-    def _to_remember(self, turns: list[Message]) -> tuple[bytes, ...]:
-        return those_that_fit(encode(row) for row in reversed(turns[-self._keep :]))
-
-    def _is_whole(self) -> bool:
-        return self.settled.whole and not self._has_gap()
-
-    def _past(self) -> list[Message]:
-        """The rows before the cut and the replies to them, oldest first."""
-        remembered = [] if self._has_gap() else [decode(turn) for turn in self.settled.turns]
-        rows, cut = remembered + sorted(self._rows.values(), key=_offset), self._cut
-        earlier = {row["id"] for row in rows if _offset(row) < cut}
-        # Cloud may open the reply to an earlier prompt only after this one was sent.
-        return [row for row in rows if row["id"] in earlier or _replies_to(row, earlier)]
-
-    def _has_gap(self) -> bool:
-        """Whether turns may be missing between the remembered ones and the new ones."""
-        return self._dropped_turns or not self._met_settled()
-
-    def _cursor_for(self, offset: int) -> str | None:
-        """Where a later walk must begin in order to see this offset."""
-        if self.order is _Order.NEWEST_FIRST:
-            return None
-        cursors = [start.cursor for start in self._starts if start.offset <= offset]
-        return cursors[-1] if cursors else self.settled.cursor
+def _pages_to_skip(pages: list[_Page], limit: int) -> int | None:
+    """So many that the rest still hold `limit` turns. None if not even all of them do."""
+    for index in reversed(range(len(pages))):
+        limit -= pages[index].turns
+        if limit <= 0:
+            return index
+    return None
 
 
 def _pages(
@@ -386,11 +210,7 @@ def _replies_to(row: Message, ids: set[str]) -> bool:
     return row.get("type") == "agent_reply" and str(row.get("reply_to")) in ids
 
 
-def _is_streaming(row: Message) -> bool:
-    return row.get("state") == "streaming"
-
-
-def _version(page: HistoryPage) -> object:
+def _version(page: HistoryPage) -> tuple[object, ...]:
     return page.get("history_generation"), page.get("history_boundary_offset")
 
 

@@ -1,9 +1,17 @@
-"""The public face of a streaming message."""
+"""A message that is being written, and how Cloud's copy is kept up to date.
+
+Writers, which may be any threads, change the draft. While there is something to send, one sender
+thread runs a plain loop: it waits until a patch is due, and sends whatever has gathered. The thread
+that ends the reply seals it, which stops that loop, and then sends the rest by itself.
+
+A stream has two locks. `_talking` is held by the one thread that talks to Cloud, so two patches are
+never in flight together. `_lock` is taken inside it, guards all that changes, and is never held
+during a request.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import itertools
 import logging
 import math
@@ -16,12 +24,12 @@ from typing_extensions import get_args
 from .._net.caller import (
     Caller,
     ForeignAnswer,
-    HttpClient,
+    LeaseSource,
     idempotency,
     is_temporary,
     is_worth_repeating,
 )
-from .._runtime import Face, core_of
+from .._runtime import Face
 from .._runtime.host import Birthplace, steady
 from .._runtime.threads import WatchedEvent, on_event_loop, warn_if_on_event_loop
 from ..backoff import ONCE, PERSISTENT
@@ -40,92 +48,37 @@ from ..wire._json import MAX_DEPTH, decode_clipped
 from ..wire._routes import ROUTES, Route
 from ..wire._types import FilePart, JsonObject, Message, MessagePatch, Part, Run, StopReason
 from ._draft import Draft
+from ._tool import Tool
 
 if TYPE_CHECKING:
     from ..gateway._files import Source
-    from ._tool import Tool
 
-# A reply's phases, and what each event does in each. No I/O and no lock.
-#
-# A reply is open, then sealed, then ended. While it is open, sender threads bring Cloud's copy up
-# to date, one patch at a time. Sealing decides its ending and refuses further writes. The thread
-# that then delivers it sends the rest. Only the thread whose event led to SENDING or ENDING may
-# talk to Cloud, so two patches are never in flight together.
-#
-# A pair that is absent changes nothing.
+log = logging.getLogger("beeos.chat")
 
+PATCHES_A_SECOND = 300  # of all replies together, apart from first texts, flushes and endings
 
-class Phase(enum.Enum):
-    IDLE = "open, and Cloud has all that was written"
-    WAITING = "open, and what is new waits for its turn with a sender"
-    SENDING = "open, and a sender has a patch in flight"
-    RETRYING = "open, and a patch that failed waits for its next try"
-    MUTED = "open, but its conversation is being cleared, so Cloud takes only the ending"
-    BROKEN = "the sender gave up, and writes raise its error; the ending may still pass"
-    SEALING = "its ending is decided, and a sender still has a patch in flight"
-    SEALED = "its ending is decided, and nobody is sending it"
-    ENDING = "one thread is sending the rest and the ending"
-    ENDED = "Cloud has an ending, ours or not, or will take none"
-
-
-class Event(enum.Enum):
-    WRITE = "there is something to send"
-    TAKE = "a sender takes it"
-    SENT = "the sender is done with one patch"
-    RETRY = "the patch failed, in a way that may pass"
-    MUTE = "Cloud says that a clear is in progress"
-    BREAK = "the sender gives up"
-    SEAL = "its ending is decided"
-    DELIVER = "a thread sets out to send the ending"
-    POSTPONE = "that thread failed, in a way that may pass"
-    END = "Cloud takes nothing more"
-
-
-NEXT = {
-    (Phase.IDLE, Event.WRITE): Phase.WAITING,
-    (Phase.IDLE, Event.SEAL): Phase.SEALED,
-    (Phase.WAITING, Event.TAKE): Phase.SENDING,
-    (Phase.WAITING, Event.SEAL): Phase.SEALED,
-    (Phase.SENDING, Event.SENT): Phase.IDLE,
-    (Phase.SENDING, Event.RETRY): Phase.RETRYING,
-    (Phase.SENDING, Event.MUTE): Phase.MUTED,
-    (Phase.SENDING, Event.BREAK): Phase.BROKEN,
-    (Phase.SENDING, Event.SEAL): Phase.SEALING,
-    (Phase.SENDING, Event.END): Phase.ENDED,
-    (Phase.RETRYING, Event.TAKE): Phase.SENDING,
-    (Phase.RETRYING, Event.BREAK): Phase.BROKEN,
-    (Phase.RETRYING, Event.SEAL): Phase.SEALED,
-    (Phase.MUTED, Event.SEAL): Phase.SEALED,
-    (Phase.BROKEN, Event.SEAL): Phase.SEALED,
-    (Phase.SEALING, Event.SENT): Phase.SEALED,
-    (Phase.SEALING, Event.RETRY): Phase.SEALED,
-    (Phase.SEALING, Event.MUTE): Phase.SEALED,
-    (Phase.SEALING, Event.BREAK): Phase.SEALED,
-    (Phase.SEALING, Event.END): Phase.ENDED,
-    (Phase.SEALED, Event.DELIVER): Phase.ENDING,
-    (Phase.ENDING, Event.POSTPONE): Phase.SEALED,
-    (Phase.ENDING, Event.END): Phase.ENDED,
-}
-
-# More is on its way to Cloud: `flush` waits in these, and so does a `write` to a full buffer.
-STREAMING = (Phase.WAITING, Phase.SENDING, Phase.RETRYING)
-# Another thread is talking to Cloud, so the ending must wait for it.
-IN_FLIGHT = (Phase.SEALING, Phase.ENDING)
+_MAX_UNSENT = 1 << 20  # past this many bytes, `write` waits for the network
+_PATIENCE = 30.0  # seconds for a patch outside a harness. Inside one, the lease is the limit.
+_LONGEST_GAP = 5.0  # seconds that slow answers and 429s can stretch the interval to
+_RECOVERY = 0.8  # the share of that stretch which is left after a patch has passed
+_GET = ROUTES["runtimeConversationMessageGet"]
+_PATCH = ROUTES["runtimeConversationMessagePatch"]
 
 
 class Reply(Face["Stream"]):
     """A message that is being written. Any thread may write to it.
 
-    Writing raises ReplyClosed once it has ended, and LeaseLost once its lease has. As a context
-    manager it completes on leaving, or fails if the block raised.
+    Writing raises ReplyClosed once it has ended, LeaseLost once its lease has, and Cancelled once
+    its operation is cancelled. As a context manager it completes on leaving, or fails if the
+    block raised.
     """
 
     def __init__(
-        self, client: HttpClient, conversation_id: str, message_id: str, row: Message | None
+        self, caller: Caller, conversation_id: str, message_id: str, row: Message | None
     ) -> None:
         self.id = message_id
         self.conversation_id = conversation_id
-        self._core = Stream(core_of(client), (conversation_id, message_id), row)
+        self._core = Stream(caller, (conversation_id, message_id), row)
 
     @property
     def text(self) -> str:
@@ -158,8 +111,6 @@ class Reply(Face["Stream"]):
 
     def tool(self, name: str, arguments: Any = None) -> Tool:
         """Show a tool in use: `with reply.tool(name, arguments) as tool: tool.result(x)`."""
-        from ._tool import Tool
-
         return Tool(self._core.editing, name, arguments)
 
     def attach(
@@ -181,7 +132,7 @@ class Reply(Face["Stream"]):
         return self.add_part({**part, "name": sent["fileName"], "size": size})
 
     def flush(self) -> None:
-        """Wait until Cloud has all that was written."""
+        """Wait until Cloud has all that was written before this call."""
         self._core.flush()
 
     def complete(self, stop_reason: StopReason = "end_turn") -> None:
@@ -218,24 +169,6 @@ class Reply(Face["Stream"]):
         self._core.deliver()
 
 
-# The sending side of a reply. It carries out the phases of `_reply_state`.
-#
-# Three kinds of thread come here. Writers, which may be any threads, change the draft. Sender
-# threads run jobs, and each job makes one try at one patch, with whatever has gathered since the
-# last. Between jobs no thread waits: `_pace` says when the next is due, and `Senders` keeps the
-# timer. The ending is sent by the thread that calls `deliver`.
-#
-# One lock guards the phase, the draft and all else that changes. It is never held during a request.
-# The senders take their own locks inside this one.
-
-
-log = logging.getLogger("beeos.chat")
-
-_MAX_UNSENT = 1 << 20  # past this many bytes, `write` waits for the network
-_PATIENCE = 30.0  # seconds for a patch outside a harness. Inside one, the lease is the limit.
-_AT_ONCE, _NEVER = -math.inf, math.inf
-
-
 class _Request(NamedTuple):
     patch: MessagePatch
     headers: dict[str, str]  # with the Idempotency-Key, which is the same at every try
@@ -252,28 +185,28 @@ class Stream:
 
     def __init__(self, caller: Caller, ids: tuple[str, str], row: Message | None) -> None:
         self._caller, self.ids = caller, ids  # of the conversation and the message
-        self._row = Row(caller, ids)
-        self._birthplace = Birthplace()
+        self._http, self._birthplace = caller.http, Birthplace()
+        self.writer: LeaseSource = caller.scope.work or caller.scope  # judges every write
         self._sealed = WatchedEvent()  # ends an upload for this reply
-        self._senders = caller.http.senders
+        self.run: Run | None = None  # the one that a clear's proof must name
+        self._talking = threading.Lock()
+        self._route: Route | None = None  # of its patches, with the ids escaped once for all
+        self._retry_at = 0.0  # the end of Cloud's last Retry-After
         self._lock = threading.Lock()  # guards all below
         self._changed = threading.Condition(self._lock)
         self._draft = Draft(row)
         self.ending = _assumed.ending_of(row) if row else None  # decided, maybe not yet sent
-        self._phase = Phase.ENDED if self.ending else Phase.IDLE
-        self._pace = Pace(
-            self._senders.interval, math.inf if caller.scope.detect_proxies else _PATIENCE
-        )
+        self.ended = self.ending is not None  # Cloud has an ending, ours or not, or will take none
+        self._has_sender = False
+        self._wake_at = -math.inf  # when the sender looks again by itself
+        self._flushed = self._draft.mark()  # what the latest flush waits for
+        patience = math.inf if caller.scope.detect_proxies else _PATIENCE
+        self._pace = Pace(self._http.patch_interval, patience)
         self._keys = _idempotency_keys()
-        self._job_at = _NEVER  # the moment for which a sender has been asked
         self._request: _Request | None = None  # taken from the draft, and not yet answered
         self._error: BeeOSError | None = None  # why the sender stopped; writers get it
         self.first_text_at: float | None = None  # when Cloud had stored that
         self.left_open: BeeOSError | None = None  # why Cloud takes no ending
-
-    @property
-    def ended(self) -> bool:
-        return self._phase is Phase.ENDED
 
     @property
     def text(self) -> str:
@@ -289,17 +222,13 @@ class Stream:
         """For calls that serve this reply, and end when it does."""
         return Caller(self._caller.http, self._caller.scope._replace(stop=self._sealed))
 
-    def belongs_to(self, run: Run) -> None:
-        """Name the run that a clear's proof is checked against."""
-        self._row.run = run
-
     # Writing
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Draft]:
         """Lend the draft under the lock, and see that what changed is sent."""
         self._check_process()
-        self._caller.lease()
+        self.writer.current()
         with self._lock:
             self._wait_until_writable()
             yield self._draft
@@ -308,7 +237,7 @@ class Stream:
     def write(self, text: str) -> None:
         """`editing` to add text, written out because it runs for every token."""
         self._check_process()
-        self._caller.lease()
+        self.writer.current()
         with self._lock:
             self._wait_until_writable()
             self._draft.append(text)
@@ -316,7 +245,7 @@ class Stream:
 
     def _wait_until_writable(self) -> None:
         """Under the lock. Raises if the reply takes no more."""
-        while self._draft.unsent > _MAX_UNSENT and self._phase in STREAMING:
+        while self._draft.unsent > _MAX_UNSENT and self._has_sender:
             if on_event_loop():
                 break  # it must never wait. The limit on a whole reply bounds what gathers.
             self._changed.wait()
@@ -333,14 +262,13 @@ class Stream:
                 self._draft.append(text)
 
     def flush(self) -> None:
-        """Wait until no sender has work left, and raise the error that stopped one."""
+        """Wait for what was written so far, and raise the error that stopped the sender."""
         warn_if_on_event_loop("reply.flush()")
         self._check_process()
         with self._lock:
-            while self._phase in STREAMING or self._phase is Phase.SEALING:
-                self._draft.parts.hurry()
-                self._send_soon(at_once=True)
-                self._changed.wait()
+            mark = self._flushed = self._draft.mark()
+            self._send_soon()
+            self._changed.wait_for(lambda: self._draft.has_stored(mark) or not self._has_sender)
             if self._error:
                 raise self._error
 
@@ -351,8 +279,7 @@ class Stream:
             if self.ending is None:
                 self.ending = ending
                 self._draft.finish(ending)
-                self._move(Event.SEAL)
-                self._senders.withdraw(self._send_one)
+                self._changed.notify_all()
         self._sealed.set()
 
     def snapshot(self) -> JsonObject:
@@ -367,84 +294,93 @@ class Stream:
 
     # Sending, while the reply is open
 
-    def _send_soon(self, *, at_once: bool = False) -> None:
-        """Under the lock. Ask for a sender, or for an earlier one than was asked for."""
-        at_once = at_once or self._draft.is_urgent
-        if self._job_at <= self._pace.next_at and not at_once:
-            return  # as for most tokens: a sender is coming as soon as the pace allows
-        if self._phase is Phase.IDLE and self._draft.changed:
-            self._move(Event.WRITE)
-        if self._phase is not Phase.WAITING:
-            return
-        if at_once:
-            self._ask_for_sender(_AT_ONCE)
-        else:
-            self._ask_for_sender(max(self._pace.next_at, self._draft.due))
+    def _send_soon(self) -> None:
+        """Under the lock. Ask for a sender, or wake it if something is due before it looks."""
+        if self._has_sender:
+            if self._due() < self._wake_at:
+                self._changed.notify_all()
+        elif self._draft.changed and self._takes_patches:
+            self._has_sender = True
+            self._http.senders.submit(self._keep_sending)
 
-    def _ask_for_sender(self, moment: float) -> None:
-        if moment >= self._job_at:
-            return
-        self._job_at = moment
-        if moment == _AT_ONCE:
-            self._senders.withdraw(self._send_one)
-            self._senders.at_once.submit(self._send_one)
-        else:
-            self._senders.in_turn(self._send_one, moment)
+    @property
+    def _takes_patches(self) -> bool:
+        return not (self.ending or self._error or self._draft.only_ending_passes)
 
-    def _send_one(self) -> None:
-        """A sender's job."""
+    def _due(self) -> float:
+        """Under the lock. When the next patch may leave, on the steady clock."""
+        pace, draft = self._pace, self._draft
+        if pace.failures:
+            return pace.next_at
+        if draft.is_urgent or not draft.has_stored(self._flushed):
+            return -math.inf
+        fair_gap = len(self._http.streaming) / PATCHES_A_SECOND if pace.interval else 0
+        return max(pace.next_at, pace.passed_at + fair_gap, draft.due)
+
+    def _keep_sending(self) -> None:
+        """The sender's loop. It ends at a turn with nothing to send, and a write starts another."""
+        with self._talking:
+            try:
+                while self._wait_until_due():
+                    self._send_patch()
+            except Exception as error:
+                with self._lock:
+                    self._error = (
+                        error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
+                    )
+                    self.ended = isinstance(error, ReplyClosed)
+                    self._dismiss_sender()
+
+    def _wait_until_due(self) -> bool:
+        """False if the sender is no longer needed."""
+        stop = self._caller.stop
+        with stop.watched_by(self._wake), self._lock:
+            while self._takes_patches and (due := self._due()) > (now := steady()):
+                if stop.is_set() and self._pace.failures:
+                    raise Cancelled("stopped while waiting to retry")
+                self._wake_at = due
+                self._changed.wait(due - now)
+            self._wake_at = -math.inf
+            if self._takes_patches and (self._request or self._draft.changed):
+                return True
+            self._dismiss_sender()
+            return False
+
+    def _send_patch(self) -> None:
+        """One try: at the last patch again if that failed, and otherwise at a new one."""
         began = steady()
-        with self._lock:
-            if began < self._job_at or not self._move(Event.TAKE):
-                return  # another job came first
-            self._job_at = _NEVER
-        failure: BeeOSError | None = None
-        try:
-            event = self._try_patch(began)
-        except ReplyClosed as error:
-            event, failure = Event.END, error
-        except Exception as error:
-            event = Event.BREAK
-            failure = error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
-        with self._lock:
-            self._error = failure
-            self._move(event)
-            self._send_soon()
-            if self._phase is Phase.RETRYING:
-                self._ask_for_sender(self._pace.next_at)
-        if self._caller.stop.is_set():
-            self._stop_retrying()
-
-    def _try_patch(self, began: float) -> Event:
-        """Try the last patch again if it failed, and otherwise a new one."""
         try:
             if self._needs_inherited_parts():
-                self._inherit_parts(self._row.read())
+                self._inherit_parts(self._read())
             with self._lock:
+                if not self._draft.has_stored(self._flushed):
+                    self._draft.parts.hurry()
                 if not self._request and (patch := self._draft.take_patch(steady())):
                     self._request = _Request(patch, next(self._keys))
-            if not self._request:
-                return Event.SENT
-            self._row.patch(*self._request)
+            if self._request:
+                self._patch(self._request)
         except BeeOSError as error:
+            self._http.streaming.discard(self)  # one that is in trouble slows down no other
             with self._lock:
                 will_retry = is_worth_repeating(error) and self._pace.failed(error, steady())
-            if not will_retry:
-                return Event.MUTE if self._refused(error) == "clearing" else Event.SENT
-            self._caller.log_outage(self._pace.failures, self._pace.next_at - steady(), error)
-            return Event.RETRY
-        with self._lock:
-            self._confirm()
-            self._pace.passed(began, steady())
-        return Event.SENT
+            if will_retry:
+                self._caller.log_outage(self._pace.failures, self._pace.next_at - steady(), error)
+            else:
+                self._refused(error)
+        else:
+            self._http.streaming.add(self)
+            with self._lock:
+                self._pace.passed(began, steady())
 
-    def _stop_retrying(self) -> None:
-        """The lease is lost or the transport closed, so a wait for the next try is in vain."""
+    def _dismiss_sender(self) -> None:
+        """Under the lock."""
+        self._has_sender = False
+        self._http.streaming.discard(self)
+        self._changed.notify_all()
+
+    def _wake(self) -> None:
         with self._lock:
-            if self._phase is Phase.RETRYING:
-                self._error = Cancelled("stopped while waiting to retry")
-                self._move(Event.BREAK)
-                self._senders.withdraw(self._send_one)
+            self._changed.notify_all()
 
     # Ending
 
@@ -453,26 +389,21 @@ class Stream:
 
         It raises the first refusal. After a failure that may pass, it can be called again.
         """
-        with self._lock:
-            self._changed.wait_for(lambda: self._phase not in IN_FLIGHT)
-            if not self._move(Event.DELIVER):
+        with self._talking:
+            if self.ended:
                 return
-            self._take_back()
-        event = Event.POSTPONE
-        try:
+            with self._lock:
+                self._take_back()
             self._honour_retry_after()
             refusal = self._send_rest(last_try)
             if refusal:
                 self._end_with_less(last_try)
-            event = Event.END
-        finally:
-            with self._lock:
-                self._move(event)
+            self.ended = True
         if refusal:
             raise refusal
 
     def _honour_retry_after(self) -> None:
-        scope, wait = self._caller.scope, self._row.retry_at - steady()
+        scope, wait = self._caller.scope, self._retry_at - steady()
         budget_ms = (scope.retry or PERSISTENT).budget_ms or 0
         if 0 < wait <= budget_ms / 1000:
             self._caller.stop.wait(wait)
@@ -482,7 +413,7 @@ class Stream:
         assert self.ending
         try:
             if self._needs_inherited_parts():
-                self._inherit_parts(self._caller.persist(self._row.read))
+                self._inherit_parts(self._caller.persist(self._read))
             while not self._send_toward(self.ending):
                 pass
             return None
@@ -500,12 +431,10 @@ class Stream:
         with self._lock:
             request = self._request = _Request(self._draft.take_ending(ending), next(self._keys))
         try:
-            self._caller.persist(lambda: self._row.patch(*request))
+            self._caller.persist(lambda: self._patch(request))
         except BeeOSError as error:
             self._refused(error)
             return False
-        with self._lock:
-            self._confirm()
         return "state" in request.patch
 
     def _end_with_less(self, last_try: bool) -> None:
@@ -533,22 +462,39 @@ class Stream:
             if self.ending:
                 self._draft.finish(self.ending)
 
-    def _confirm(self) -> None:
-        """Under the lock."""
-        assert self._request
-        self._draft.confirm(self._request.patch)
-        has_text = self._request.patch.get("body") or self._request.patch.get("body_append")
-        if has_text and self.first_text_at is None:
-            self.first_text_at = steady()
-        self._request = None
+    def _read(self) -> Message:
+        return read_row(self._caller, *self.ids)
+
+    def _patch(self, request: _Request) -> None:
+        """One try. Where the answer leaves it open whether it took effect, the row decides."""
+        patch, headers = request
+        self._route = self._route or _PATCH._replace(path=_PATCH.fill(*self.ids))
+        try:
+            answer = self._caller.request(self._route, body=patch, headers=headers, retry=ONCE)
+            is_a_row = answer.status == 204 or b'"id"' in answer.read()
+            if self._caller.scope.detect_proxies and not is_a_row:
+                raise ForeignAnswer(_PATCH.operation, answer.status)
+        except BeeOSError as error:
+            self._retry_at = steady() + (error.retry_after or 0)
+            unconfirmed = isinstance(error, ForeignAnswer) and error.answered < 300
+            lost_ending = "state" in patch and error.transient and not error.retry_after
+            is_open = unconfirmed or lost_ending
+            if not (is_open and _assumed.has_taken_effect(patch, self._read())):
+                raise
+        with self._lock:
+            self._draft.confirm(patch)
+            self._request = None
+            if self.first_text_at is None and (patch.get("body") or patch.get("body_append")):
+                self.first_text_at = steady()
+            self._changed.notify_all()
 
     def _take_back(self, refusal: str | None = None) -> bool:
         """Under the lock. True if the next patch will differ so that it may pass."""
         request, self._request = self._request, None
         return request is not None and self._draft.take_back(request.patch, refusal)
 
-    def _refused(self, error: BeeOSError) -> str | None:
-        """Gives the kind of refusal, if the next patch can put it right. Raises any other."""
+    def _refused(self, error: BeeOSError) -> None:
+        """Raises the refusal, unless the next patch can put it right."""
         refusal = None
         if self._request and isinstance(error, ApiError):
             refusal = _assumed.patch_refusal(error)
@@ -561,73 +507,46 @@ class Stream:
         if not has_remedy:
             raise error
         if refusal == "clearing":
-            self._row.check_clear_proof(error)
+            proof, epoch = getattr(error, "metadata", None), self._caller.lease().runtime_epoch
+            if not _assumed.clear_proof_fits(proof, self.run, epoch):
+                raise ProtocolError("a clear is in progress, but its proof is for another run")
             log.info("reply %s stops streaming: its conversation is being cleared", self.ids[1])
-        return refusal
-
-    def _move(self, event: Event) -> bool:
-        """Under the lock. False if the event changes nothing."""
-        phase = NEXT.get((self._phase, event))
-        if phase is None:
-            return False
-        if phase is Phase.RETRYING:
-            self._caller.stop.watchers.add(self._stop_retrying)
-        elif self._phase is Phase.RETRYING:
-            self._caller.stop.watchers.discard(self._stop_retrying)
-        self._phase = phase
-        self._changed.notify_all()
-        return True
 
     def _check_process(self) -> None:
         if self._birthplace.forked:
             raise LeaseLost("a reply cannot be written from a forked process")
 
 
-# When one reply's next patch may leave. No I/O and no lock; times are on the steady clock.
-#
-# Each reply learns only from its own patches, so a conversation in trouble slows down no other.
-
-
-_LONGEST_GAP = 5.0  # seconds that slow answers and 429s can stretch the interval to
-_RECOVERY = 0.8  # the share of that stretch which is left after a patch has passed
-
-
 class Pace:
-    """A patch that has failed for `patience` seconds is given up."""
+    """When one reply's next patch may leave, as learnt from its own patches alone.
+
+    Times are on the steady clock. A patch that has failed for `patience` seconds is given up.
+    """
 
     def __init__(self, interval: float, patience: float) -> None:
-        self._interval = self._gap = interval
+        self.interval = self._gap = interval
         self._patience = patience
         self._delays = PERSISTENT.delays()
         self._failing_since = math.inf
         self.failures = 0  # in a row
-        self.next_at = -math.inf
+        self.next_at = self.passed_at = -math.inf
 
     def passed(self, began: float, now: float) -> None:
         """A slow Cloud is given as long again before the next patch."""
         if self.failures:
             self._delays, self._failing_since, self.failures = PERSISTENT.delays(), math.inf, 0
-        rested = now + min(now - began, _LONGEST_GAP) if self._interval else now
-        self.next_at = max(began + self._gap, rested)
-        self._gap = max(self._interval, self._gap * _RECOVERY)
+        rested = now + min(now - began, _LONGEST_GAP) if self.interval else now
+        self.next_at, self.passed_at = max(began + self._gap, rested), began
+        self._gap = max(self.interval, self._gap * _RECOVERY)
 
     def failed(self, error: BeeOSError, now: float) -> bool:
         """Set the moment of the next try. False if there is to be none."""
         self.failures += 1
         self._failing_since = min(self._failing_since, now)
         if error.status == 429:
-            self._gap = max(self._interval, min(2 * self._gap, _LONGEST_GAP))
+            self._gap = max(self.interval, min(2 * self._gap, _LONGEST_GAP))
         self.next_at = now + max(next(self._delays), self._gap, error.retry_after or 0)
         return self.next_at <= self._failing_since + self._patience
-
-
-# Cloud's copy of one reply: reading it, and one try at patching it.
-#
-# It has no lock. A reply's phase lets one thread at a time come here.
-
-
-_GET = ROUTES["runtimeConversationMessageGet"]
-_PATCH = ROUTES["runtimeConversationMessagePatch"]
 
 
 def read_row(caller: Caller, conversation_id: str, message_id: str) -> Message:
@@ -639,39 +558,3 @@ def read_row(caller: Caller, conversation_id: str, message_id: str) -> Message:
         if caller.scope.detect_proxies:
             raise ForeignAnswer(_GET.operation, answer.status) from None
         raise
-
-
-class Row:
-    def __init__(self, caller: Caller, ids: tuple[str, str]) -> None:
-        self._caller, self._ids = caller, ids
-        self._route: Route | None = None  # of its patches, with the ids escaped once for all
-        self.run: Run | None = None  # the one that a clear's proof must name
-        self.retry_at = 0.0  # the end of Cloud's last Retry-After, on the steady clock
-
-    def read(self) -> Message:
-        return read_row(self._caller, *self._ids)
-
-    def patch(self, patch: MessagePatch, headers: dict[str, str]) -> None:
-        """Where the answer leaves it open whether the patch took effect, the row decides."""
-        try:
-            self._request(patch, headers)
-        except BeeOSError as error:
-            self.retry_at = steady() + (error.retry_after or 0)
-            unconfirmed = isinstance(error, ForeignAnswer) and error.answered < 300
-            lost_ending = "state" in patch and error.transient and not error.retry_after
-            if not (unconfirmed or lost_ending):
-                raise
-            if not _assumed.has_taken_effect(patch, self.read()):
-                raise
-
-    def check_clear_proof(self, refusal: BeeOSError) -> None:
-        proof, epoch = getattr(refusal, "metadata", None), self._caller.lease().runtime_epoch
-        if not _assumed.clear_proof_fits(proof, self.run, epoch):
-            raise ProtocolError("a history clear is in progress, but its proof is for another run")
-
-    def _request(self, patch: MessagePatch, headers: dict[str, str]) -> None:
-        self._route = self._route or _PATCH._replace(path=_PATCH.fill(*self._ids))
-        answer = self._caller.request(self._route, body=patch, headers=headers, retry=ONCE)
-        is_a_row = answer.status == 204 or b'"id"' in answer.read()
-        if self._caller.scope.detect_proxies and not is_a_row:
-            raise ForeignAnswer(_PATCH.operation, answer.status)

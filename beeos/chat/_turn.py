@@ -248,7 +248,7 @@ class Agent:
 
 
 class Request(Turn):
-    """What an `on_request` handler gets. `content` has what else the sender added."""
+    """Another agent's request. `content` has what else the sender added."""
 
     def __init__(
         self,
@@ -258,25 +258,37 @@ class Request(Turn):
         send: Callable[[str, JsonObject], Message | None],
     ) -> None:
         super().__init__(row, caller)
-        self._transport, self._scope, self._send = transport, caller.scope, send
+        self._transport, self._caller, self._send = transport, caller, send
+        self._agent_id = _turns.agent_id(row)
         self.id: str = row["id"]
         self.conversation_id: str = _turns.conversation_of(row)
         self.sender: str = row.get("sender", "")
         self.content: JsonObject = as_object(row.get("content"))
         self.has_failed = False  # its answer is a failure
-        # What a wrapper from `harness.around` may read of any call.
         self.operation_id, self.method = self.id, REQUEST
-        self.deadline: float | None = None
-        self.cancel_reason: CancelReason | None = None
-        self.agent = Agent(_turns.agent_id(row), caller)
         self.cancelled: threading.Event = caller.scope.stop or threading.Event()
+
+    @property
+    def deadline(self) -> float | None:
+        """As for a call. None outside an `on_request` handler."""
+        return None
+
+    @property
+    def cancel_reason(self) -> CancelReason | None:
+        """As for a call. None outside an `on_request` handler."""
+        return None
+
+    @property
+    def agent(self) -> Agent:
+        """Which of the declared agents is addressed."""
+        return Agent(self._agent_id, self._caller)
 
     @property
     def gateway(self) -> GatewayClient:
         """The gateway client, whose calls end when `cancelled` is set."""
         from .. import gateway
 
-        return gateway.Client(self._transport, self._scope)
+        return gateway.Client(self._transport, self._caller.scope)
 
     def answer(self, text: str) -> Message | None:
         """Send the answer, and wait for Cloud. Gives None if the request has one by now."""

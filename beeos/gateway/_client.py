@@ -13,7 +13,6 @@ from .._net.caller import (
     Caller,
     HttpClient,
     LeaseSource,
-    before_waiting_for_an_agent,
     granted,
     idempotency,
 )
@@ -363,7 +362,9 @@ class Question:
 
     def _before_waiting(self) -> float:
         """Gives the seconds that are left. Raises if there are none, or if the work has stopped."""
-        before_waiting_for_an_agent(self._caller.http)
+        if work := self._caller.work:
+            work.current()
+            work.step_aside()  # the other agent may need this handler's worker
         if self._stop.is_set():
             raise Cancelled(f"stopped while waiting for {self._name!r}")
         left = self._began + self._timeout - steady()

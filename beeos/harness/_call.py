@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from .. import chat
 from .._net.caller import Caller, Scope
-from .._runtime import Face, core_of
+from .._runtime import Face
 from .._runtime.threads import blocking, call_each
+from ..chat._turn import messages
 from ..errors import ConfigError
 from ..wire import _assumed
 from ..wire._types import CancelReason, JsonObject
-from ._report import Report
+from ._report import Report, RequestReport
 
 if TYPE_CHECKING:
     from ..chat import Agent
@@ -31,17 +32,20 @@ class Call(Face[Report]):
     def __init__(self, report: Report, scope: Scope) -> None:
         assert scope.stop
         self._core, self._scope, self._stop = report, scope, scope.stop
-        self.operation_id: str = report.link.invocation.operation_id
-        self.method: str = report.link.invocation.method
-        self.params: JsonObject = dict(report.link.invocation.params)  # cancels match on ours
-        self.conversation_id: str | None = report.link.invocation.conversation_id
+        # The calls that the SDK makes on the handler's behalf outlast outages and proxies.
+        patient = scope._replace(retry=report.retry, detect_proxies=True)
+        self._services, self._caller = report.services, Caller(report.services.http, patient)
+        self.operation_id: str = report.invocation.operation_id
+        self.method: str = report.invocation.method
+        self.params: JsonObject = dict(report.invocation.params)  # cancels match on ours
+        self.conversation_id: str | None = report.invocation.conversation_id
         self.cancelled: threading.Event = scope.stop
 
     @property
     def deadline(self) -> float | None:
         """When it is cancelled unless it has ended, as `time.time()` counts. None if never."""
-        link = self._core.link
-        return link.invocation.deadline and link.invocation.deadline - link.http.clock.offset
+        deadline = self._core.invocation.deadline
+        return deadline and deadline - self._services.http.clock.offset
 
     @property
     def cancel_reason(self) -> CancelReason | None:
@@ -51,33 +55,32 @@ class Call(Face[Report]):
     @property
     def agent(self) -> Agent:
         """Which of the declared agents is addressed: `agent.id` and `agent.name`."""
-        link = self._core.link
-        patient = self._scope._replace(retry=link.retry)
-        return chat.Agent(_assumed.agent_id(link.invocation), Caller(link.http, patient))
+        return chat.Agent(_assumed.agent_id(self._core.invocation), self._caller)
 
     @property
     def chat(self) -> chat.Client:
         """The chat client, bound to this operation on any thread."""
-        return _Chat(self._core, self._scope)
+        key = self._services.settings.delivery_key
+        return chat.Client(self._services.transport, self._scope, delivery_key=key)
 
     @property
     def gateway(self) -> GatewayClient:
         """The gateway client, bound to this operation on any thread."""
         from .. import gateway
 
-        return gateway.Client(self._core.link.services.transport, self._scope)
+        return gateway.Client(self._services.transport, self._scope)
 
     @property
     def files(self) -> OperationFiles:
         """This operation's inputs, outputs and resources, with its grant."""
-        return self.gateway.operation(self.operation_id, grant=self._core.link.grant)
+        return self.gateway.operation(self.operation_id, grant=self._core.grant)
 
     def progress(
         self, phase: str, current: float | None = None, total: float | None = None
     ) -> None:
         """Tell Cloud how far the work is, without waiting. A refusal is only logged."""
         self._scope.current()
-        self._core.messages.progress.add(_assumed.progress(phase, current, total))
+        self._core.add_progress(_assumed.progress(phase, current, total))
 
     def on_cancel(self, callback: _OnCancel) -> _OnCancel:
         """Call `callback()` once when `cancelled` is set, on a thread of its own.
@@ -88,7 +91,7 @@ class Call(Face[Report]):
 
         def post() -> None:
             if unclaimed.acquire(blocking=False):
-                self._core.link.services.on_cancel.submit(callback)
+                self._services.on_cancel.submit(callback)
 
         blocking(callback)
         self._stop.watchers.add(post)
@@ -109,8 +112,6 @@ class Prompt(Call):
         self.conversation_id: str = reply.conversation_id
         self.text: str = _assumed.prompt_text(self.params)
         self.model: str | None = _assumed.prompt_model(self.params)  # None for the default
-        self._patient = Scope(scope.leases, scope.stop, report.link.retry, detect_proxies=True)
-        self._caller = Caller(report.link.http, self._patient)
         files = _assumed.prompt_attachments(self.params)
         self.attachments: list[chat.Attachment] = [
             chat.Attachment(file, self._caller) for file in files
@@ -120,15 +121,15 @@ class Prompt(Call):
         """The last `limit` turns before this prompt, oldest first. It waits for Cloud."""
         if not (isinstance(limit, int) and limit >= 0):
             raise ConfigError("limit is a whole number of turns, 0 or more")
-        services, own_id = self._core.link.services, self._core.link.invocation.row_id
-        client = chat.Client(services.transport, self._patient)
-        past = services.history.before(
+        history, own_id = self._services.conversations, self._core.invocation.row_id
+        client = chat.Client(self._services.transport, self._caller.scope)
+        walk = history.read(
             lambda cursor: client.history(self.conversation_id, cursor=cursor, limit=100),
             self.conversation_id,
             own_id,
             limit,
         )
-        return [chat.Turn(row, self._caller) for row in past.turns]
+        return [chat.Turn(row, self._caller) for row in walk.last_turns()]
 
     def messages(self, limit: int = 20) -> list[Any]:
         """Up to `limit` earlier turns and then this prompt, as `{"role", "content"}` dicts of text.
@@ -136,20 +137,16 @@ class Prompt(Call):
         The first and the last are the user's, the roles alternate, and no content is blank.
         It waits for Cloud, as `history` does.
         """
-        from ..chat._turn import messages
-
         return messages(self.history(limit), self.text, self.attachments)
 
 
-class _Chat(chat.Client):
-    """Notes the streams that a handler opens, so that its failure can end them."""
+class Request(Call, chat.Request):
+    """Another agent's request to answer: return text, or yield text and parts."""
 
-    def __init__(self, report: Report, scope: Scope) -> None:
-        services = report.link.services
-        super().__init__(services.transport, scope, delivery_key=services.delivery_key)
-        self._streams = report.streams
+    conversation_id: str
 
-    def stream(self, conversation_id: str, **options: Any) -> chat.Reply:
-        reply = super().stream(conversation_id, **options)
-        self._streams.append(core_of(reply))
-        return reply
+    def __init__(self, report: RequestReport, scope: Scope) -> None:
+        Call.__init__(self, report, scope)
+        send = report.answerer(self._caller.scope).send
+        row, transport = report.invocation.row, self._services.transport
+        chat.Request.__init__(self, row, transport, self._caller, send)

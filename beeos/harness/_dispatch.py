@@ -1,82 +1,102 @@
-"""Deciding what becomes of each delivery: to run it, refuse it, or report it from the journal.
+"""What becomes of each delivery: it is run, refused, or reported from the journal.
 
-The reader calls `receive`, so nothing here waits for Cloud. A delivery whose grant needs keys that
-are not cached is admitted later, by the thread of `_grant_keys`. There is no lock here.
+The `Dispatcher` decides, on the reader's thread, so it never waits for Cloud. A delivery whose
+grant needs a key that is not cached waits in `GrantKeys`, and is admitted by that one's thread.
+The `Roster` then holds each operation until it ends, with its slot in its conversation's lane and
+its deadline, and drains them all at a stop.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
 import threading
+from collections import deque
 from functools import partial
-from typing import Callable, Container, Mapping, NamedTuple
+from typing import Callable, Container, Hashable, Iterator, NamedTuple
 
 from .. import backoff, chat
-from .._net.caller import Scope
+from .._net.caller import Caller, Scope
 from .._runtime import core_of
 from .._runtime.host import steady
+from .._runtime.scheduler import Slot
 from .._runtime.threads import Pool
 from ..backoff import PERSISTENT
-from ..delivery._intake import Ticket
+from ..delivery._intake import RETURN_WITHIN, Ticket
 from ..errors import BeeOSError, GrantError, OperationError, ProtocolError, StateError
 from ..grants import KeyCache, Verifier
+from ..journal import Entry
 from ..wire import _assumed
+from ..wire._answers import Lease
 from ..wire._assumed import Invocation
 from ..wire._grants import key_id
 from ..wire._redact import redact
 from ..wire._routes import CANCEL
-from ..wire._types import Message
 from ._call import Call, Prompt
 from ._operation import Event, Operation, Phase
-from ._roster import Roster
-from ._services import Handler, Services, log, operation_log
-from ._stop import Cancels, MissedStops
+from ._report import PromptReport, Report, report_for
+from ._services import Handler, Services, log
+from ._setup import Setup
+from ._stop import Stops
 
 _NO_KEYS = "This could not be run, because the keys to check it are out of reach. Try again later."
 
 
-class Dispatcher:
-    """`grants` is the setting: "verify", "require" or "off"."""
+OUTCOMES = ("succeeded", "failed", "cancelled", "expired", "outcome_unknown", "abandoned")
+MAX_WAIT = 30.0  # seconds for which a delivery waits for its grant's key
 
-    def __init__(
-        self,
-        services: Services,
-        roster: Roster,
-        handlers: Mapping[str, Handler],
-        offered_models: Container[str] | None,
-        grants: str,
-        heard_since: Callable[[], float | None],
-    ) -> None:
-        self._services, self._roster, self._handlers = services, roster, handlers
-        self._offered_models = offered_models
-        self._grants, self._cancels = grants, Cancels(roster)
-        self.missed_stops = MissedStops(services, roster, self._cancels, heard_since)
-        self._verifier = Verifier(services.transport, strict=grants == "require")
-        self.on_prompt: Callable[[str], object] = lambda row_id: None  # told of each prompt's row
+_TRY_EVERY = 0.5
+_LAST_REPORTS = 3.0  # seconds to report the operations that a stop cuts short
+_MAX_KEPT_SLOTS = 1_024
+
+
+class Dispatcher:
+    def __init__(self, services: Services, setup: Setup, roster: Roster, stops: Stops) -> None:
+        self._services, self._setup, self._roster, self._stops = services, setup, roster, stops
+        self._grants = services.settings.grants
+        self._verifier = Verifier(services.transport, strict=self._grants == "require")
         self.grant_keys = GrantKeys(core_of(self._verifier.grant_keys), services.background)
+        self.prompt_rows: deque[str] = deque(maxlen=256)  # of those that were delivered last
 
     def receive(self, ticket: Ticket) -> None:
         try:
-            try:
-                invocation = _assumed.invocation(ticket.delivery["message"])
-            except ProtocolError as error:
+            invocation = _assumed.invocation(ticket.delivery["message"])
+        except ProtocolError as error:
+            with self._using_journal(ticket):
                 self._set_aside(ticket, error)
-                return
-            if invocation.reply_id:
-                self.on_prompt(invocation.row_id)
-            if self._roster.attach(invocation.operation_id, ticket):
-                return
+            return
+        if invocation.reply_id:  # its row looks like a request, and may have been taken for one
+            self.prompt_rows.append(invocation.row_id)
+            mistaken = self._roster.find(invocation.row_id)
+            if mistaken and mistaken.invocation.is_request:
+                mistaken.interrupt(_assumed.success(None))
+        self.dispatch(ticket, invocation, self._setup.handlers.get(invocation.method))
+
+    def dispatch(self, ticket: Ticket, invocation: Invocation, handler: Handler | None) -> None:
+        if self._roster.attach(invocation.operation_id, ticket):
+            return
+        with self._using_journal(ticket):
             entry = self._services.journal.find(invocation.operation_id)
+            if entry and entry.state == "settled":
+                ticket.ack()
+                return
+            report = report_for(self._services, ticket, invocation, entry)
+            if invocation.is_request:  # Cloud will not bring it again, so the journal must
+                self._services.journal.receive(report.id, invocation.method, report.run)
+            self._decide(self._roster.add(report, entry), entry, handler)
+
+    @contextlib.contextmanager
+    def _using_journal(self, ticket: Ticket) -> Iterator[None]:
+        try:
+            yield
         except StateError as error:
             self._services.fail(error)
             ticket.release()
-            return
-        if entry and entry.state == "settled":
-            ticket.ack()
-            return
-        operation = self._roster.add(ticket, invocation, entry)
-        handler = self._handlers.get(invocation.method)
-        may_repeat = handler and handler.idempotent and not operation.last_try
+
+    def _decide(self, operation: Operation, entry: Entry | None, handler: Handler | None) -> None:
+        invocation, offered = operation.invocation, self._setup.offered_models
+        may_repeat = handler and handler.idempotent and not operation.report.last_try
         may_run_from = ("received", "began") if may_repeat else ("received",)
         if entry and entry.state not in may_run_from:
             # It was cut short, unless the journal has a verdict, which then beats this one.
@@ -84,32 +104,21 @@ class Dispatcher:
         elif refusal := self._refusal(invocation, handler):
             _refuse(operation, refusal)
         else:
-            if handler and not self._is_on_offer(_assumed.model_asked_for(invocation)):
+            model = _assumed.model_asked_for(invocation)
+            if handler and model and offered is not None and model not in offered:
                 handler = handler._replace(function=_refuse_model)
+            self._stops.watch(operation)
             self._route_by_grant(operation, handler)
-
-    def intercept(self, message: Message) -> bool:
-        """Act on a realtime message if it is a cancel."""
-        if message.get("type") != "chat_cancel":
-            self.missed_stops.on_row(message)
-            return False
-        target = _assumed.chat_cancel_target(message)
-        if target:
-            self._cancels.cancel(None, target)
-        return True
 
     def _refusal(self, invocation: Invocation, handler: Handler | None) -> OperationError | None:
         method, deadline = invocation.method, invocation.deadline
         if method and handler is None and method != CANCEL:
             return OperationError("METHOD_NOT_SUPPORTED", f"no handler for {method[:80]!r}")
-        late = deadline is not None and deadline <= core_of(self._services.transport).clock.now()
+        late = deadline is not None and deadline <= self._services.http.clock.now()
         if late and not invocation.fault:
             message = "the deadline passed before the operation began"
             return OperationError("COMMAND_EXPIRED", message)
         return invocation.fault
-
-    def _is_on_offer(self, model: str | None) -> bool:
-        return model is None or self._offered_models is None or model in self._offered_models
 
     def _route_by_grant(self, operation: Operation, handler: Handler | None) -> None:
         grant = operation.ticket.delivery.get("executionGrant") if self._grants != "off" else None
@@ -133,13 +142,13 @@ class Dispatcher:
         try:
             if grant:
                 self._verifier.verify_grant(grant, ticket.delivery["message"], ticket.lease)
-            elif self._grants == "require":
+            elif self._grants == "require" and not invocation.is_request:
                 raise GrantError("it is missing, and this harness requires one")
         except GrantError as error:
             if not error.transient:
                 _refuse(operation, OperationError("INVALID_EXECUTION_GRANT", f"bad grant: {error}"))
             elif is_last_try:
-                operation_log(operation.id).error("its grant cannot be checked: %s", error)
+                operation.report.log.error("its grant cannot be checked: %s", error)
                 operation.explain(_NO_KEYS)
                 operation.fail("RUNTIME_EXECUTION_FAILED", "the keys for grants are out of reach")
             return is_last_try or not error.transient
@@ -148,16 +157,13 @@ class Dispatcher:
             raise
         if invocation.method == CANCEL:
             target = _assumed.cancel_target(invocation.params)
-            found = self._cancels.cancel(invocation.conversation_id, target)
+            found = self._stops.cancel(invocation.conversation_id, target)
             if handler is None:
                 operation.interrupt(_assumed.success(_assumed.result_of(CANCEL, None, found)))
             else:
                 handler = handler._replace(took_effect=found)
-        else:
-            self._cancels.apply_to(operation)
-            self.missed_stops.on_arrival(operation)
         if handler:
-            self._roster.run(operation, partial(operation.work, handler, self.missed_stops.look))
+            self._roster.run(operation, handler)
         return True
 
     def _set_aside(self, ticket: Ticket, error: ProtocolError) -> None:
@@ -167,21 +173,21 @@ class Dispatcher:
         self._services.journal.set_aside(f"delivery:{ticket.id}", "", "abandoned", note)
         self._roster.count("abandoned")
         if ids := _assumed.reply_named_by(message):
-            self._services.workers.report(ids[0], partial(self._fail_reply, ticket, ids))
+            self._services.reporters.submit(ids[0], partial(self._fail_reply, ticket, ids))
         else:
             ticket.ack()
 
     def _fail_reply(self, ticket: Ticket, ids: tuple[str, str]) -> None:
         scope = Scope(ticket, ticket.lost, PERSISTENT, detect_proxies=True)
         try:
-            chat.Reply(chat.Client(self._services.transport, scope), *ids, None).fail()
+            chat.Reply(Caller(self._services.http, scope), *ids, None).fail()
         except BeeOSError as error:
             log.error("reply %r is left open: %s", ids[1], error)
         ticket.ack()
 
 
 def _refuse(operation: Operation, error: OperationError) -> None:
-    operation_log(operation.id).warning("%s: %s", error.code, error)
+    operation.report.log.warning("%s: %s", error.code, error)
     operation.fail(str(error.code), str(error))
 
 
@@ -192,15 +198,158 @@ def _refuse_model(call: Call) -> None:
     raise OperationError("INVALID_INVOCATION", "that model is not on offer")
 
 
-# Getting the keys that grants are checked with, and holding the deliveries that wait for them.
-#
-# One background thread fetches: at the start, for as long as there are no keys, and whenever a
-# delivery needs one that is not cached. The reader adds deliveries. `_changed` guards those and the
-# two flags below it, and is never held during a fetch or a check.
+class Roster:
+    """An operation that goes back to Cloud unstarted keeps its slot for a while.
+
+    So later prompts do not overtake it. Whichever thread ends an operation removes it. One lock
+    guards all of the roster, and the scheduler's and the Stops' are taken inside it.
+    """
+
+    def __init__(self, services: Services, stops: Stops) -> None:
+        self._services, self._scheduler, self._stops = services, services.workers, stops
+        self._changed = threading.Condition(threading.RLock())
+        # In order of arrival, each with the tickets of its duplicates after its own.
+        self._held: dict[Operation, list[Ticket]] = {}
+        self._by_id: dict[str, Operation] = {}
+        self._kept: dict[str, Slot] = {}
+        self._lease: Lease | None = None  # of the newest delivery
+        self._hurried = False
+        self.outcomes = dict.fromkeys(OUTCOMES, 0)
+
+    def operations(self) -> list[Operation]:
+        with self._changed:
+            return list(self._held)
+
+    def find(self, operation_id: str) -> Operation | None:
+        return self._by_id.get(operation_id)
+
+    def attach(self, operation_id: str, ticket: Ticket) -> bool:
+        """Let a second delivery of an operation in progress share the first one's end."""
+        with self._changed:
+            operation = self.find(operation_id)
+            if operation is None or operation.ticket.lost.is_set():
+                return False
+            self._held[operation].append(ticket)
+            return True
+
+    def add(self, report: Report, entry: Entry | None) -> Operation:
+        """The operation takes its slot in its lane, and waits there for `run` or an interrupt."""
+        ticket, lane = report.ticket, _lane(report.invocation)
+        with self._changed:
+            if ticket.lease != self._lease:  # Cloud may never return an earlier lease's deliveries
+                self._lease = ticket.lease
+                for kept in list(self._kept):
+                    self._give_up_slot(kept)
+            may_have_waited = entry is None and report.seen_before
+            if isinstance(report, PromptReport) and may_have_waited and self._is_busy(lane):
+                report.take_as_never_started()
+            slot = self._kept.pop(report.id, None) or self._scheduler.enter(lane, report.id)
+            operation = Operation(report, slot, self._stops, self._remove)
+            self._held[operation], self._by_id[report.id] = [ticket], operation
+            ticket.lost.watchers.add(operation.release)
+        if ticket.lost.is_set():
+            operation.release()
+        return operation
+
+    def run(self, operation: Operation, handler: Handler) -> None:
+        with self._changed:
+            if operation in self._held:
+                expire = partial(operation.fail, "COMMAND_EXPIRED", "the deadline passed")
+                self._services.timers.set(operation, self._deadline(operation), expire)
+                self._scheduler.run(operation.slot, partial(operation.work, handler))
+
+    def count(self, outcome: str) -> None:
+        with self._changed:
+            self.outcomes[outcome] += 1
+
+    def drain(self, timeout: float, others_are_busy: Callable[[], object]) -> None:
+        """Let what has started finish. What has not goes back to Cloud unharmed.
+
+        Requests cannot go back, and a running handler may be waiting for one, so they go on.
+        """
+        for operation in reversed(self.operations()):  # last first, so that none moves up
+            if not operation.invocation.is_request:
+                operation.release(Event.DRAIN)
+        self._wait(lambda: self._hurried or not (self._held or others_are_busy()), timeout)
+
+    def cut_short(self, idempotent: Container[str]) -> None:
+        """End what the drain has left, and wait a little for its reports."""
+        for operation in self.operations():
+            if not operation.is_undecided:
+                continue
+            operation.report.log.warning("cut short by the stop")
+            if operation.invocation.is_request:
+                operation.fail("OUTCOME_UNKNOWN", "the agent has stopped")
+            elif operation.phase is Phase.RUNNING and operation.invocation.method not in idempotent:
+                operation.interrupt(_assumed.unknown(operation.id))
+            else:
+                operation.release(reason="shutdown")
+        self._wait(lambda: not self._held, _LAST_REPORTS)
+
+    def hurry(self) -> None:
+        """End the drain now, as its timeout would."""
+        with self._changed:
+            self._hurried = True
+            self._changed.notify()
+
+    def _wait(self, is_over: Callable[[], object], timeout: float) -> None:
+        deadline = steady() + timeout
+        with self._changed:
+            while not is_over() and steady() < deadline:
+                self._changed.wait(min(deadline - steady(), 0.02))  # listeners do not notify
+
+    def _deadline(self, operation: Operation) -> float:
+        """On the steady clock."""
+        deadline = operation.invocation.deadline
+        return math.inf if deadline is None else self._services.http.clock.to_steady(deadline)
+
+    def _remove(self, operation: Operation, outcome: str | None) -> None:
+        with self._changed:
+            tickets, name, timers = self._held.pop(operation), operation.id, self._services.timers
+            newest = self.find(name) is operation
+            if newest:
+                del self._by_id[name]
+            operation.ticket.lost.watchers.discard(operation.release)  # so that it is freed at once
+            self._stops.forget(operation)
+            timers.clear(operation)
+            if newest and operation.unstarted and self._may_keep_slot(operation):
+                self._kept[name] = operation.slot
+                self._scheduler.run(operation.slot, None)
+                until = min(steady() + RETURN_WITHIN, self._deadline(operation))
+                timers.set(name, until, partial(self._give_up_slot, name))
+            else:
+                self._scheduler.leave(operation.slot)
+            if outcome:
+                self.outcomes[outcome] += 1
+            for ticket in tickets:
+                if outcome:
+                    ticket.ack()
+                else:
+                    ticket.release()
+            self._changed.notify()
+
+    def _is_busy(self, lane: Hashable) -> bool:
+        return any(each.slot.lane == lane and each.is_undecided for each in self._held)
+
+    def _may_keep_slot(self, operation: Operation) -> bool:
+        ordered = isinstance(_lane(operation.invocation), str)
+        return (
+            ordered and operation.ticket.lease == self._lease and len(self._kept) < _MAX_KEPT_SLOTS
+        )
+
+    def _give_up_slot(self, operation_id: str) -> None:
+        with self._changed:
+            if operation_id in self._kept:
+                self._scheduler.leave(self._kept.pop(operation_id))
 
 
-MAX_WAIT = 30.0  # seconds for which a delivery waits for its key
-_TRY_EVERY = 0.5
+def _lane(invocation: Invocation) -> Hashable:
+    """A conversation's id, or else a lane that only this operation's redeliveries share."""
+    ordered = invocation.method.startswith("session/") and invocation.method != CANCEL
+    if ordered and invocation.conversation_id:
+        return invocation.conversation_id
+    return "operation", invocation.operation_id
+
 
 # Is told whether this is the last try, and says whether the delivery's fate is decided.
 Admit = Callable[[bool], bool]
@@ -213,6 +362,13 @@ class _Waiting(NamedTuple):
 
 
 class GrantKeys:
+    """Gets the keys that grants are checked with, and holds the deliveries that wait for them.
+
+    One background thread fetches: at the start, for as long as there are no keys, and whenever a
+    delivery needs one that is not cached. `_changed` guards the deliveries and the two flags below
+    them, and is never held during a fetch or a check.
+    """
+
     def __init__(self, cache: KeyCache, background: Pool) -> None:
         self._cache, self._background = cache, background
         self.are_missing = False  # the last fetch failed

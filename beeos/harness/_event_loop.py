@@ -11,17 +11,20 @@ writes only its own entry in `_awaited`.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
+import gc
 import inspect
 import logging
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+import traceback
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from types import FrameType
+from typing import Any, Callable, Iterator, NamedTuple
 
-from .._runtime.threads import WatchedEvent, join, mark_as_event_loop, spawn
+from .._runtime.threads import Pool, WatchedEvent, join, mark_as_event_loop, spawn, stack_of
 from ..errors import Cancelled
-from . import _invoker
 
 log = logging.getLogger("beeos.harness")
 
@@ -38,10 +41,17 @@ class EventLoop:
 
     def __init__(self, threads: int) -> None:
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(ThreadPoolExecutor(threads, "beeos-to-thread"))
+        # asyncio's own executor refuses work once the main thread has ended, so ours stands in.
+        self._loop.run_in_executor = self._run_in_executor  # type: ignore
         self._is_closing = False
         self._awaited: dict[threading.Thread, Any] = {}  # by the worker that waits for it
-        self._thread = spawn("loop", self._serve)
+        self._helpers = Pool("to-thread", threads)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._loop.close)
+            undo.callback(self._helpers.join, 1)
+            self._helpers.keep()
+            self._thread = spawn("loop", self._serve)
+            undo.pop_all()
 
     def run(
         self, pending: Any, on_piece: Callable[[Any], object] | None, cancelled: WatchedEvent
@@ -82,13 +92,23 @@ class EventLoop:
 
     def stack_of(self, worker: threading.Thread) -> str:
         """Where the task is that this worker waits for, if it waits for one."""
-        return _invoker.stack_of_coroutine(self._awaited.get(worker), self._thread)
+        frames = list(_frames(self._awaited.get(worker)))
+        if frames and frames[0].f_back:  # it is holding up the loop, whose thread shows more
+            return stack_of(self._thread)
+        summary = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)
+        return "".join(summary.format())
 
     def close(self) -> None:
         """Cancel the tasks that are left, and end the loop."""
         self._is_closing = True
         self._loop.call_soon_threadsafe(self._loop.stop)
         join(self._thread, 2 * _LAST_UNWINDING + 1)
+        self._helpers.join(0)
+
+    def _run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+        job = partial(func, *args)
+        future = self._helpers.begin(job) if executor is None else executor.submit(job)
+        return asyncio.wrap_future(future, loop=self._loop)
 
     def _serve(self) -> None:
         mark_as_event_loop()
@@ -142,3 +162,12 @@ def _once(function: Callable[[], object]) -> Callable[[], None]:
             left.pop()()
 
     return call
+
+
+def _frames(pending: Any) -> Iterator[FrameType]:
+    """A coroutine or an async generator, and all that it awaits, outermost first."""
+    while frame := getattr(pending, "cr_frame", None) or getattr(pending, "ag_frame", None):
+        yield frame
+        pending = getattr(pending, "cr_await", None) or getattr(pending, "ag_await", None)
+        if type(pending).__name__ == "async_generator_asend":  # no attribute names its generator
+            pending = next(filter(inspect.isasyncgen, gc.get_referents(pending)), None)

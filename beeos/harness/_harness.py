@@ -23,7 +23,7 @@ from typing import (
     overload,
 )
 
-from .._net.caller import in_handler
+from .._net.caller import handled_here
 from .._runtime import Face, core_of
 from .._runtime.host import handling_signals, stop_signals
 from .._runtime.threads import blocking, on_own_thread
@@ -32,7 +32,7 @@ from ..wire import _assumed
 from ..wire._routes import check_method
 from ..wire._types import Message, Method
 from . import _settings
-from ._call import Prompt
+from ._call import Prompt, Request
 from ._services import Handler
 from ._session import OWN_NEEDS, Session
 from ._setup import Setup
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ..canvas import Client as CanvasClient
-    from ..chat import Request
     from ..gateway import Client as GatewayClient
     from ..terminal import Client as TerminalClient
     from ._settings import Keywords
@@ -49,7 +48,7 @@ if TYPE_CHECKING:
 # `on("session/prompt")` takes a prompt function too, so the argument is not narrowed to Call.
 _OnCall = TypeVar("_OnCall", bound=Callable[[Any], object])
 _OnPrompt = TypeVar("_OnPrompt", bound=Callable[[Prompt], object])
-_OnRequest = TypeVar("_OnRequest", bound=Callable[["Request"], object])
+_OnRequest = TypeVar("_OnRequest", bound=Callable[[Request], object])
 _Around = TypeVar("_Around", bound=Callable[[Any], ContextManager[object]])
 _OnMessage = TypeVar("_OnMessage", bound=Callable[[Message], object])
 
@@ -87,7 +86,7 @@ class Harness(Face[Lifecycle]):
 
     @cached_property
     def gateway(self) -> GatewayClient:
-        """The Agent Gateway's client: files, agents, tokens and more. It loads on first use."""
+        """The Agent Gateway's client: files, agents, tokens and more."""
         from .. import gateway
 
         setup = self._core.setup
@@ -95,16 +94,13 @@ class Harness(Face[Lifecycle]):
 
     @cached_property
     def terminal(self) -> TerminalClient:
-        """The terminal bridge's client, which stops with the harness. It loads on first use."""
+        """The terminal bridge's client, which stops with the harness."""
         return self._core.setup.terminal
 
     @cached_property
     def canvas(self) -> CanvasClient:
-        """The canvas client, which stops with the harness. It loads on first use."""
-        from .. import canvas
-
-        setup = self._core.setup
-        return setup.sockets.adopt(canvas.Client(setup.transport, setup.lease))
+        """The canvas client, which stops with the harness."""
+        return self._core.setup.canvas
 
     @property
     def state_dir(self) -> Path | None:
@@ -146,13 +142,13 @@ class Harness(Face[Lifecycle]):
         return register if function is None else register(function)
 
     def on_request(self, function: _OnRequest) -> _OnRequest:
-        """Answer other agents: `function(request)` returns or yields the text, on a worker."""
+        """Answer other agents: `function(request)` returns or yields its answer, on a worker."""
         self._check_handler(function)
         if self._core.setup.request_handler is not None:
             raise ConfigError("requests already have a handler")
         if self._core.setup.settings.realtime is False:
             raise ConfigError("requests come only on the realtime socket, which is turned off")
-        self._core.setup.request_handler = function
+        self._core.setup.request_handler = Handler(function, idempotent=False)
         return function
 
     def around(self, factory: _Around) -> _Around:
@@ -221,7 +217,7 @@ class Harness(Face[Lifecycle]):
             session = self._core.latest
         if session.alive:
             session.ask_to_stop()
-            if not (on_own_thread() or in_handler(core_of(self._core.setup.transport))):
+            if not (on_own_thread() or handled_here(core_of(self._core.setup.transport))):
                 session.join()
 
     def __enter__(self) -> Harness:

@@ -7,17 +7,13 @@ handler starts.
 from __future__ import annotations
 
 import contextlib
-import gc
 import inspect
-import sys
 import threading
-import traceback
 from collections.abc import Iterable
-from types import FrameType
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Generator, Sequence
 
 from .._runtime.scheduler import MAX_ASIDE
-from .._runtime.threads import WatchedEvent, call_user_code
+from .._runtime.threads import WatchedEvent, call_user_code, is_async, stack_of
 from ..errors import Cancelled
 
 if TYPE_CHECKING:
@@ -65,9 +61,14 @@ class Invoker:
             return result
         raise TypeError(f"this handler returns str or yields pieces, not {type(result).__name__}")
 
+    def prepare(self, functions: Iterable[object]) -> None:
+        """Start the loop now if it will be needed, while threads and descriptors can be had."""
+        if any(map(is_async, functions)):
+            self._event_loop()
+
     def stack_of(self, worker: threading.Thread) -> str:
         """Where the handler is that this worker runs or waits for."""
-        return (self._loop and self._loop.stack_of(worker)) or stack_of_thread(worker)
+        return (self._loop and self._loop.stack_of(worker)) or stack_of(worker)
 
     def close(self) -> None:
         with self._lock:
@@ -76,7 +77,7 @@ class Invoker:
             loop.close()
 
     def _event_loop(self) -> EventLoop:
-        from ._event_loop import EventLoop
+        from ._event_loop import EventLoop  # loaded at the start, and not before
 
         with self._lock:
             if self._is_closed:
@@ -120,29 +121,3 @@ def _pass_on(pieces: Any, on_piece: OnPiece) -> str | None:
         if hasattr(pieces, "close"):
             pieces.close()  # so that a stream's own clean-up runs now
     return returned if isinstance(returned, str) else None
-
-
-# Where a handler is, as text for an operator. It shows lines of code, and never values.
-
-
-def stack_of_thread(thread: threading.Thread) -> str:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return "".join(traceback.format_stack(frame)) if frame else ""
-
-
-def stack_of_coroutine(pending: Any, loop_thread: threading.Thread) -> str:
-    """One that is running is holding up the loop, whose thread then shows more."""
-    frames = list(_frames(pending))
-    if frames and frames[0].f_back:
-        return stack_of_thread(loop_thread)
-    summary = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)
-    return "".join(summary.format())
-
-
-def _frames(pending: Any) -> Iterator[FrameType]:
-    """A coroutine or an async generator, and all that it awaits, outermost first."""
-    while frame := getattr(pending, "cr_frame", None) or getattr(pending, "ag_frame", None):
-        yield frame
-        pending = getattr(pending, "cr_await", None) or getattr(pending, "ag_await", None)
-        if type(pending).__name__ == "async_generator_asend":  # no attribute names its generator
-            pending = next(filter(inspect.isasyncgen, gc.get_referents(pending)), None)

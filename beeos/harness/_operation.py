@@ -1,29 +1,30 @@
 """One operation, top to bottom: start it, run its handler, report its outcome, acknowledge.
 
-A worker does all of that, unless another thread interrupts; `_state` says who wins. The journal
-has the last word, so two deliveries of one operation can never report different verdicts.
+An operation is a prompt, a call or another agent's request. A worker does all of that for it,
+unless another thread interrupts. The table `NEXT` says who wins: a pair that is absent changes
+nothing, so in any race the first to decide does. The thread whose event leads to REPORTING sees to
+the report. The journal has the last word, so two deliveries never report different verdicts.
 
 Interrupts come from the reader, the timer, the realtime socket, the lease's thread and a stop.
-None of them waits for Cloud here: a reporter reports what they decide. The one lock
-guards the phase and the response, and nothing else is called while it is held.
+None of them waits for Cloud here: a reporter reports what they decide. The one lock guards the
+phase and the response, and nothing else is called while it is held.
 """
 
 from __future__ import annotations
 
 import contextlib
 import enum
-import math
 import threading
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
-from .._net.caller import Scope, bound_to_handler
+from .._net.caller import Scope, handling
 from .._runtime import core_of
 from .._runtime.host import steady
 from .._runtime.scheduler import Slot
 from .._runtime.threads import WatchedEvent
 from ..chat import Reply
-from ..delivery._intake import Ticket
+from ..chat._draft import Draft
 from ..errors import (
     BeeOSError,
     Cancelled,
@@ -33,27 +34,20 @@ from ..errors import (
     ReplyClosed,
     StateError,
 )
-from ..journal import Entry
 from ..wire import _assumed
 from ..wire._answers import Lease
-from ..wire._assumed import Invocation
-from ..wire._json import decode_batch, encode
+from ..wire._json import decode_batch, encode, present
 from ..wire._types import CancelReason, JsonObject
-from ._call import Call, Prompt
-from ._report import Link, Report, RunRecord
-from ._services import Handler, Services, Timeline, operation_log
-
-# An operation's phases, and what each event does in each. No I/O and no lock.
-#
-# A pair that is absent changes nothing, so in any race the first to decide wins. The thread whose
-# event leads to REPORTING sees to the report.
+from ._call import Call, Prompt, Request
+from ._report import Report, RequestReport
+from ._services import Handler, Timeline
+from ._stop import Stops
 
 
 class Phase(enum.Enum):
     WAITING = "for its grant's check, its conversation or a worker"
     STARTING = "a worker tells Cloud that it begins"
     ABORTING = "interrupted while starting; that worker will report it"
-    READY = "Cloud lets it run; after a slow start, it waits for a worker again"
     RUNNING = "the journal records its start, and the handler runs"
     REPORTING = "its outcome is decided, and Cloud is being told"
     ACKNOWLEDGED = "over"
@@ -62,8 +56,7 @@ class Phase(enum.Enum):
 
 class Event(enum.Enum):
     TAKE = "a worker takes it"
-    STARTED = "Cloud lets it run"
-    BEGIN = "a worker goes on to its handler"
+    STARTED = "Cloud lets it run, and it has a worker's place"
     FINISH = "the worker has an outcome"
     POSTPONE = "it could not be started"
     INTERRUPT = "a cancel, the deadline, a refusal or the end of a drain"
@@ -78,7 +71,7 @@ NEXT = {
     (Phase.WAITING, Event.INTERRUPT): Phase.REPORTING,
     (Phase.WAITING, Event.DRAIN): Phase.RETURNED,
     (Phase.WAITING, Event.RELEASE): Phase.RETURNED,
-    (Phase.STARTING, Event.STARTED): Phase.READY,
+    (Phase.STARTING, Event.STARTED): Phase.RUNNING,
     (Phase.STARTING, Event.FINISH): Phase.REPORTING,
     (Phase.STARTING, Event.POSTPONE): Phase.RETURNED,
     (Phase.STARTING, Event.INTERRUPT): Phase.ABORTING,
@@ -88,11 +81,6 @@ NEXT = {
     (Phase.ABORTING, Event.FINISH): Phase.REPORTING,
     (Phase.ABORTING, Event.POSTPONE): Phase.REPORTING,
     (Phase.ABORTING, Event.RELEASE): Phase.RETURNED,
-    (Phase.READY, Event.BEGIN): Phase.RUNNING,
-    (Phase.READY, Event.POSTPONE): Phase.RETURNED,
-    (Phase.READY, Event.INTERRUPT): Phase.REPORTING,
-    (Phase.READY, Event.DRAIN): Phase.RETURNED,
-    (Phase.READY, Event.RELEASE): Phase.RETURNED,
     (Phase.RUNNING, Event.FINISH): Phase.REPORTING,
     (Phase.RUNNING, Event.INTERRUPT): Phase.REPORTING,
     (Phase.RUNNING, Event.RELEASE): Phase.RETURNED,
@@ -100,55 +88,42 @@ NEXT = {
     (Phase.REPORTING, Event.RELEASE): Phase.RETURNED,
 }
 
-UNDECIDED = (Phase.WAITING, Phase.STARTING, Phase.READY, Phase.RUNNING)
+UNDECIDED = (Phase.WAITING, Phase.STARTING, Phase.RUNNING)
 
 
-MAX_TRIES = 8
-
-LookForStop = Callable[["Operation", threading.Event], None]
 # Besides these, only the end of a drain interrupts a handler that runs.
 _REASONS: dict[str, CancelReason] = {"cancelled": "user", "expired": "deadline"}
-_A_LOOK_HOLDS_FOR = 0.01  # seconds. If wrappers take longer, the look for a Stop is made again.
+# Seconds after which the look for a Stop is made again: if wrappers took longer, or if an operation
+# that has looked twice has again had to wait for a worker.
+_A_LOOK_HOLDS_FOR, _A_LATER_LOOK_HOLDS_FOR = 0.01, 1.0
 _MAX_RESULT = 16 << 20  # bytes of JSON
 
 
 class Operation:
-    """`on_end(operation, outcome)` is called once; with None if the delivery must come back.
-
-    One that `waited_in_line` came behind unfinished work, so its run is taken as never started,
-    unless the journal knows the operation. Asking Cloud would displace the run that is under way.
-    """
+    """`on_end(operation, outcome)` is called once; with None if the delivery must come back."""
 
     def __init__(
         self,
-        services: Services,
-        ticket: Ticket,
-        invocation: Invocation,
-        entry: Entry | None,
+        report: Report,
         slot: Slot,
+        stops: Stops,
         on_end: Callable[[Operation, str | None], None],
-        *,
-        waited_in_line: bool,
     ) -> None:
-        self.ticket, self.invocation, self.id = ticket, invocation, invocation.operation_id
-        self.last_try = (entry.tries if entry else 0) + 1 >= MAX_TRIES
-        self._services, self._on_end, self._log = services, on_end, operation_log(self.id)
-        self._workers, self._slot = services.workers, slot
-        self.timeline = Timeline(self.id, invocation.method, invocation.conversation_id)
-        seen_before = entry is not None or ticket.delivery["redelivered"]
-        link = self.link = Link(services, ticket, invocation, seen_before=seen_before)
-        had_a_turn = entry is not None or (seen_before and not waited_in_line)
-        may_have_started = had_a_turn and not invocation.fault
-        run = RunRecord(link, entry and entry.run, may_have_started=may_have_started)
-        self._report = Report(link, run)
-        # No Stop from before this moment has gone unnoticed. `_missed_stops` moves it on.
-        self.stops_known_until = -math.inf if seen_before else ticket.queued_after
+        self.report, self.slot, self._stops, self._on_end = report, slot, stops, on_end
+        self.id, self.ticket, self.invocation = report.id, report.ticket, report.invocation
+        self._services, self._log = report.services, report.log
+        self.http, self.streams = report.services.http, report.streams
+        self.timeline = Timeline(self.id, self.invocation.method, self.invocation.conversation_id)
         self._cancelled = WatchedEvent()
         self._lock = threading.Lock()  # guards all below
         self.phase = Phase.WAITING
         self.unstarted = True  # its handler is still to run, here or at its next delivery
         self._response: JsonObject = {}  # the first one that is decided
         self._recovering = False  # an earlier delivery began it
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.phase in UNDECIDED
 
     # What other threads may do to it
 
@@ -158,7 +133,7 @@ class Operation:
         if phase:
             self._block_handler(response, _REASONS.get(response["outcome"], "shutdown"))
         if phase is Phase.REPORTING:
-            self._workers.report(self._slot.lane, self._settle)
+            self._services.reporters.submit(self.slot.lane, self._settle)
         return phase is not None
 
     def fail(self, code: str, message: str) -> bool:
@@ -169,9 +144,9 @@ class Operation:
 
         One that was delivered before may have text from that time, which is left as it is.
         """
-        if self._report.reply and not self.link.seen_before:
+        if self.report.reply and not self.report.seen_before:
             with contextlib.suppress(BeeOSError):  # it may have been stopped meanwhile
-                self._report.reply.write(text)
+                self.report.reply.write(text)
 
     def release(self, event: Event = Event.RELEASE, reason: CancelReason = "lease") -> None:
         """Leave the operation to its next delivery, if the event does that in this phase."""
@@ -184,9 +159,7 @@ class Operation:
         elif phase is Phase.REPORTING:
             self._settle()
 
-    @property
-    def worker(self) -> threading.Thread | None:
-        return self._slot.worker
+    # What its handler's clients ask of it
 
     def current(self) -> Lease:
         """The lease for the handler's own writes."""
@@ -195,14 +168,21 @@ class Operation:
             raise Cancelled("the operation is cancelled")
         return lease
 
+    def check_delivery(self) -> None:
+        self.ticket.current()
+
+    def step_aside(self) -> None:
+        self._services.workers.step_aside(self.slot)
+
     # The worker's path
 
-    def work(self, handler: Handler, look_for_stop: LookForStop) -> None:
+    def work(self, handler: Handler) -> None:
         if not self._move(Event.TAKE):
             return
         try:
-            with self._workers.waiting_for_cloud(self._slot):
-                response = self._start(handler, look_for_stop)
+            response = self._start(handler)
+        except OperationError as error:
+            response = _assumed.failure(self.id, str(error.code), str(error))
         except Exception as error:
             if self.phase is not Phase.STARTING or self._may_come_back(error):
                 self.release(Event.POSTPONE)
@@ -210,46 +190,34 @@ class Operation:
             message = "the operation could not be started"
             response = _assumed.failure(self.id, "RUNTIME_EXECUTION_FAILED", message)
         phase = self._move(Event.FINISH if response else Event.STARTED, response)
-        if phase is Phase.READY and self._workers.scheduler.is_aside(self._slot):
-            self._workers.scheduler.run(self._slot, partial(self._resume, handler, look_for_stop))
-        elif phase is Phase.READY:
-            self._run_and_settle(handler, look_for_stop)
-        elif phase is Phase.REPORTING:
+        if phase is Phase.RUNNING:
+            phase = self._run_once(handler)
+        if phase is Phase.REPORTING:
             self._settle()
 
-    def _resume(self, handler: Handler, look_for_stop: LookForStop) -> None:
-        """It gave up its worker in a slow start, and has waited for another."""
-        try:
-            look_for_stop(self, self._cancelled)
-        except Exception as error:
-            if self.phase is Phase.READY and self._may_come_back(error):
-                self.release(Event.POSTPONE)
-        self._run_and_settle(handler, look_for_stop)
-
-    def _run_and_settle(self, handler: Handler, look_for_stop: LookForStop) -> None:
-        if self._move(Event.BEGIN) and self._run_once(handler, look_for_stop) is Phase.REPORTING:
-            self._settle()
-
-    def _start(self, handler: Handler, look_for_stop: LookForStop) -> JsonObject | None:
+    def _start(self, handler: Handler) -> JsonObject | None:
         """Tell Cloud that the work begins. Gives a response if the handler must not run."""
         self.ticket.current()
-        if self._report.reply:
-            self._services.journal.receive(self.id, self.invocation.method)
-        try:
-            response = self._report.check_earlier_work(handler.idempotent)
-            response = response or self._report.open(self._cancelled)
-            if not response:
-                look_for_stop(self, self._cancelled)  # last, so that it sees the latest
-            return response
-        except OperationError as error:
-            return _assumed.failure(self.id, str(error.code), str(error))
+        with self._waiting_for_cloud():
+            if response := self.report.open(handler.idempotent, self._cancelled):
+                return response
+            self._stops.look(self, self._cancelled)  # last, so that it sees the latest
+        # If that was slow, it gave up its worker's place. A Stop may come while it waits for one.
+        holds_for = 0.0
+        while self._services.workers.step_back(self.slot, self._cancelled) > holds_for:
+            if self._cancelled.is_set():
+                break
+            with self._waiting_for_cloud():
+                self._stops.look(self, self._cancelled)
+            holds_for = _A_LATER_LOOK_HOLDS_FOR
+        return None
 
-    def _run_once(self, handler: Handler, look_for_stop: LookForStop) -> Phase | None:
+    def _run_once(self, handler: Handler) -> Phase | None:
         """Run the handler, once the disk has its start. Gives the phase that its end leads to.
 
         The journal hears of it only in RUNNING, from which no drain sends the operation back.
         """
-        method, run = self.invocation.method, self._report.run_record.run
+        method, run = self.invocation.method, self.report.run
         try:
             may_run = self._services.journal.begin(self.id, method, run, again=handler.idempotent)
         except StateError as error:
@@ -259,27 +227,23 @@ class Operation:
         if not may_run:
             return self._move(Event.FINISH, _assumed.unknown(self.id), recovering=True)
         self.timeline.began_at = steady()
-        response = self._run(handler, look_for_stop)
+        response = self._run(handler)
         try:
             self.ticket.current()
         except LeaseLost:  # which may be what ended the handler
             self.release()
         return self._move(Event.FINISH, response)
 
-    def _run(self, handler: Handler, look_for_stop: LookForStop) -> JsonObject:
-        began = steady()
-
-        def check() -> None:
-            if steady() - began > _A_LOOK_HOLDS_FOR:
-                look_for_stop(self, self._cancelled)
-            self.current()
-
+    def _run(self, handler: Handler) -> JsonObject:
         try:
-            step_aside = partial(self._workers.scheduler.step_aside, self._slot)
-            with bound_to_handler(self.link.http, self.ticket, self, step_aside):
+            with handling(self):
                 self.current()
-                run = self._answer if self._report.reply else self._call
-                return run(handler, check)
+                scope = Scope(self, self._cancelled, work=self)
+                if isinstance(self.report, RequestReport):
+                    return self._serve_request(handler, Request(self.report, scope))
+                if self.report.reply:
+                    return self._answer(handler, Prompt(self.report, scope, self.report.reply))
+                return self._call(handler, Call(self.report, scope))
         except BaseException as error:  # sys.exit() in a handler fails only its operation
             self._log_failure(error)
             if isinstance(error, OperationError):
@@ -295,11 +259,23 @@ class Operation:
         elif not (was_cancelled or isinstance(error, (LeaseLost, OperationError))):
             self._log.error("the %s handler failed", method, exc_info=error)
 
-    def _call(self, handler: Handler, check: Callable[[], None]) -> JsonObject:
-        call = Call(self._report, Scope(self, self._cancelled))
-        invoker = self._services.invoker
-        with invoker.wrapped(call, check):
-            result = invoker.call(handler.function, call, self._cancelled)
+    def _wrapped(self, call: Call) -> ContextManager[None]:
+        """The user's wrappers, each of which may wait.
+
+        They may hold locks that the next handler needs, so from here on the worker is kept.
+        """
+        began = steady()
+
+        def check() -> None:
+            if steady() - began > _A_LOOK_HOLDS_FOR:
+                self._stops.look(self, self._cancelled)
+            self.current()
+
+        return self._services.invoker.wrapped(call, check)
+
+    def _call(self, handler: Handler, call: Call) -> JsonObject:
+        with self._wrapped(call):
+            result = self._services.invoker.call(handler.function, call, self._cancelled)
         result = _assumed.result_of(self.invocation.method, result, handler.took_effect)
         # Copied through JSON inside its envelope: what cannot be sent fails here, not later.
         data = encode({"payload": _assumed.success(result)})
@@ -308,16 +284,14 @@ class Operation:
         response: JsonObject = decode_batch(data, exact=True)["payload"]
         return response
 
-    def _answer(self, handler: Handler, check: Callable[[], None]) -> JsonObject:
-        reply, ending = self._report.reply, _assumed.COMPLETED
-        assert reply
-        stream = core_of(reply)
+    def _answer(self, handler: Handler, prompt: Prompt) -> JsonObject:
+        reply, stream, ending = prompt.reply, core_of(prompt.reply), _assumed.COMPLETED
+        stream.writer = self
         if reply.text:  # from an earlier run of this idempotent handler
             reply.set_body("")
         try:
-            prompt = Prompt(self._report, Scope(self, self._cancelled), reply)
             invoker, write = self._services.invoker, partial(_write, reply)
-            with invoker.wrapped(prompt, check):
+            with self._wrapped(prompt):
                 last = invoker.stream(handler.function, prompt, self._cancelled, write)
             stream.add_last(last or "")
         except ReplyClosed:
@@ -329,29 +303,51 @@ class Operation:
             self._log.warning("the reply is empty: its handler ended with nothing to show")
         return _assumed.prompt_response(self.id, ending)
 
+    def _serve_request(self, handler: Handler, request: Request) -> JsonObject:
+        """Its answer is one message, so what a reply would stream is gathered."""
+        draft, invoker = Draft(None), self._services.invoker
+
+        def gather(piece: Any) -> None:
+            self.current()
+            if not isinstance(piece, dict):
+                draft.append("" if piece is None else piece)
+            elif piece.get("type") == "text":  # a sender may read the text alone
+                draft.append(piece["text"])
+            else:
+                draft.put_part(piece, None)  # type: ignore[arg-type]
+
+        with self._wrapped(request):
+            gather(invoker.stream(handler.function, request, self._cancelled, gather))
+        if request.has_failed:
+            return _assumed.failure(self.id, "RUNTIME_EXECUTION_FAILED", "the handler failed")
+        draft.finish(_assumed.COMPLETED)
+        return _assumed.success(present(text=draft.body.decode(), parts=draft.parts.own or None))
+
     def _settle(self) -> None:
         """Journal the verdict, tell Cloud, and acknowledge."""
-        journal, report, method = self._services.journal, self._report, self.invocation.method
+        journal, report, method = self._services.journal, self.report, self.invocation.method
         try:
-            with self._workers.waiting_for_cloud(self._slot):
+            with self._waiting_for_cloud():
                 verdict = report.verdict(self._response)
-                run = report.run_record.run
-                standing = self._record(journal.finish, method, run, verdict) or verdict
+                standing = self._record(journal.finish, method, report.run, verdict) or verdict
+                if standing["response"]["outcome"] != "succeeded":
+                    report.end_handlers_streams(_assumed.ending_for(standing["response"]))
                 recovering = self._recovering or standing is not verdict
-                outcome, refusal = report.close(
-                    standing, recovering=recovering, last_try=self.last_try
-                )
+                outcome = report.close(standing, recovering=recovering)
         except Exception as error:
             if self._may_come_back(error):
                 self.release()
                 return
-            self._log.error("given up after %d tries; the journal keeps it: %s", MAX_TRIES, error)
+            self._log.error(
+                "given up after %d tries; the journal keeps it: %s", report.tries, error
+            )
             self._record(journal.set_aside, method, "abandoned", str(error))
             outcome = "abandoned"
         else:
-            if refusal:
+            if refusal := "; ".join(report.refusals):
                 self._log.error("%s; the journal keeps it", refusal)
                 self._record(journal.set_aside, method, "refused", refusal)
+                outcome = "abandoned"
             else:
                 self._record(journal.settle)
         if self._move(Event.REPORTED):
@@ -370,16 +366,19 @@ class Operation:
             phase = NEXT.get((self.phase, event))
             if phase:
                 self.phase = phase
-                if phase not in (Phase.STARTING, Phase.READY, Phase.RETURNED):
+                if phase not in (Phase.STARTING, Phase.RETURNED):
                     self.unstarted = False
                 if response and not self._response:
                     self._response, self._recovering = response, recovering
             return phase
 
+    def _waiting_for_cloud(self) -> ContextManager[None]:
+        return self._services.workers.waiting_for_cloud(self.slot)
+
     def _block_handler(self, response: JsonObject, reason: CancelReason) -> None:
-        self._report.cancel_reason = reason
-        if self._report.reply:
-            core_of(self._report.reply).seal(_assumed.ending_for(response))
+        self.report.cancel_reason = reason
+        if self.report.reply:
+            core_of(self.report.reply).seal(_assumed.ending_for(response))
         self._cancelled.set()
 
     def _may_come_back(self, error: Exception) -> bool:
@@ -388,7 +387,7 @@ class Operation:
             self._services.fail(error)
         elif not isinstance(error, (LeaseLost, Cancelled)):
             throttled = getattr(error, "status", None) == 429  # Cloud's "later" is no failed try
-            if self.last_try and not throttled:
+            if self.report.last_try and not throttled:
                 return False
             trace = not isinstance(error, BeeOSError)
             self._log.warning("left for its next delivery: %s", error, exc_info=trace)

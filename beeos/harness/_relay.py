@@ -2,12 +2,10 @@
 
 A request is one JSON object, ended by the end of the stream, and so is its answer.
 
-`send` and `ask` run in the other process. In the harness, the server's threads read requests and
-answer `status`. A message then waits in its conversation's line, where it holds no thread. The
-`upkeep` thread calls `restore_if_lost`, and the harness's thread calls `close`.
-
-`_listening` makes those two take turns. The lock of `_Lines` guards its tables, and only a pool's
-lock is taken under it.
+`send` and `ask` run in the other process. In the harness, each request has one of the server's
+threads until it is answered, and a conversation may have only a share of those. The `upkeep` thread
+calls `restore_if_lost`, and the harness's thread calls `close`. `_listening` makes those two take
+turns, and `_counting` guards the count of messages.
 """
 
 from __future__ import annotations
@@ -19,27 +17,24 @@ import struct
 import tempfile
 import threading
 import uuid
-from collections import deque
-from functools import partial
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import Any, Callable, Iterator
 
 from .. import chat, errors
 from .._net.caller import Scope
 from .._net.exchange import Exchange, TimedReader
 from .._net.server import Server
 from .._runtime import core_of
-from .._runtime.host import require_posix, steady
-from .._runtime.threads import Pool, WatchedEvent, call_each
+from .._runtime.host import require_posix
+from .._runtime.threads import WatchedEvent
 from ..backoff import persistent_for
 from ..errors import BeeOSError, ConfigError, LimitError, NetworkError, ProtocolError, StateError
 from ..journal import file_ids
 from ..wire._json import as_object, decode, encode
 from ..wire._types import JsonObject, Message
 from . import _settings
-
-if TYPE_CHECKING:
-    from ._setup import Setup
+from ._setup import Setup
 
 SOCKET_NAME = "relay.sock"
 
@@ -47,8 +42,9 @@ _MAX_REQUEST, _MAX_ANSWER = 1 << 20, 64 << 20
 _MAX_ADDRESS = 100  # bytes of a path that every system takes for a socket
 _READ_WITHIN, _ANSWER_WITHIN = 2.0, 90.0
 _SEND_WITHIN = 15.0  # seconds of retries, well within the time that the asker waits
-_READERS, _SENDERS, _SENDERS_EACH = 64, 256, 8
 _MAX_HELD, _MAX_HELD_EACH = 256, 144  # messages, in all and for each conversation
+_FEW = 8  # when others have filled the relay, a conversation with fewer still gets in
+_THREADS = 2 * _MAX_HELD + 64  # so that `status` finds one however many messages wait
 
 
 def send(
@@ -110,41 +106,6 @@ def read_request(data: bytes) -> JsonObject:
     return request
 
 
-class _Lines:
-    """Runs a few jobs at a time for each conversation, and holds the rest in order."""
-
-    def __init__(self) -> None:
-        self._pool, self._lock = Pool("relay-sender", _SENDERS), threading.Lock()
-        self._held: dict[str, int] = {}  # running or waiting
-        self._waiting: dict[str, deque[Callable[[], object]]] = {}
-
-    def submit(self, conversation: str, job: Callable[[], object]) -> None:
-        with self._lock:
-            held = self._held.get(conversation, 0)
-            # When long lines have filled the relay, a conversation with none still gets in.
-            most = _MAX_HELD if held >= _SENDERS_EACH else 2 * _MAX_HELD
-            if held >= _MAX_HELD_EACH or sum(self._held.values()) >= most:
-                raise LimitError("too many messages are waiting in the relay", transient=True)
-            self._held[conversation] = held + 1
-            if held < _SENDERS_EACH:
-                self._pool.submit(partial(self._run, conversation, job))
-            else:
-                self._waiting.setdefault(conversation, deque()).append(job)
-
-    def join(self, timeout: float) -> None:
-        self._pool.join(timeout)
-
-    def _run(self, conversation: str, job: Callable[[], object]) -> None:
-        call_each([job])
-        with self._lock:
-            self._held[conversation] -= 1
-            if waiting := self._waiting.get(conversation):
-                self._pool.submit(partial(self._run, conversation, waiting.popleft()))
-            elif not self._held[conversation]:
-                del self._held[conversation]
-                self._waiting.pop(conversation, None)
-
-
 class Relay:
     def __init__(
         self, setup: Setup, stats: Callable[[], JsonObject], work: Callable[[bool], object]
@@ -152,15 +113,15 @@ class Relay:
         self._work = work
         self._setup, self._stats, self._stop = setup, stats, WatchedEvent()
         self._path = setup.settings.state_dir / SOCKET_NAME
-        self._lines, self._listening = _Lines(), threading.Lock()
-        self._listen()
+        self._listening, self._counting = threading.Lock(), threading.Lock()
+        self._held: Counter[str] = Counter()  # messages, by conversation
 
     def restore_if_lost(self) -> None:
         """Listen again if the socket's file was deleted or replaced."""
         with self._listening:
             if file_ids(self._path) != self._bound and not self._stop.is_set():
                 before = self._server
-                self._listen()
+                self.listen()
                 before.close()
 
     def close(self) -> None:
@@ -169,9 +130,8 @@ class Relay:
             if file_ids(self._path) == self._bound:
                 self._path.unlink()
             self._server.close()
-        self._lines.join(2)
 
-    def _listen(self) -> None:
+    def listen(self) -> None:
         """The folder is ours, so a socket that is there is one that a dead harness left."""
         listener = socket.socket(socket.AF_UNIX)
         try:
@@ -184,7 +144,7 @@ class Relay:
             listener.close()
             raise StateError(f"the relay {self._path} cannot be opened: {error}") from None
         self._bound = file_ids(self._path)
-        self._server = Server("relay", listener, self._serve, _READERS)
+        self._server = Server("relay", listener, self._serve, _THREADS)
 
     def _serve(self, client: socket.socket) -> None:
         try:
@@ -195,7 +155,7 @@ class Relay:
             if request["do"] == "status":
                 _answer(client, {"result": self._status(request.get("stacks") is True)})
             else:
-                self._queue(client, request)
+                _answer(client, {"result": self._send(request)})
         except BeeOSError as error:
             _answer(client, _failure(error))
 
@@ -204,27 +164,21 @@ class Relay:
         lease = held and {"epoch": held.runtime_epoch, "expires_at": held.expires_at}
         return {"lease": lease, "stats": self._stats(), "operations": self._work(with_stacks)}
 
-    def _queue(self, client: socket.socket, request: JsonObject) -> None:
-        with contextlib.ExitStack() as undo:
-            kept = undo.enter_context(client.dup())  # the server closes its own
-            job = partial(self._send_and_answer, kept, request, steady() + _SEND_WITHIN)
-            self._lines.submit(request["conversation"], job)
-            undo.pop_all()
-
-    def _send_and_answer(self, client: socket.socket, request: JsonObject, deadline: float) -> None:
-        with client, contextlib.suppress(OSError):
-            try:
-                _answer(client, {"result": self._send(request, deadline)})
-            except BeeOSError as error:
-                _answer(client, _failure(error))
-
-    def _send(self, request: JsonObject, deadline: float) -> Message:
-        keeper = core_of(self._setup.lease)
-        keeper.wait(2)  # one that has just taken over may still be registering
-        retry = persistent_for(max(deadline - steady(), 1.0))  # its time in the line counts
-        scope = Scope(keeper, self._stop, retry, detect_proxies=True)
-        client = chat.Client(self._setup.transport, scope)
-        return client.send(request["conversation"], {"text": request["text"]}, id=request["id"])
+    def _send(self, request: JsonObject) -> Message:
+        keeper, conversation = core_of(self._setup.lease), request["conversation"]
+        scope = Scope(keeper, self._stop, persistent_for(_SEND_WITHIN), detect_proxies=True)
+        with self._counting:
+            most = 2 * _MAX_HELD if self._held[conversation] < _FEW else _MAX_HELD
+            if self._held[conversation] >= _MAX_HELD_EACH or sum(self._held.values()) >= most:
+                raise LimitError("too many messages are waiting in the relay", transient=True)
+            self._held[conversation] += 1
+        try:
+            keeper.wait(2)  # one that has just taken over may still be registering
+            client = chat.Client(self._setup.transport, scope)
+            return client.send(conversation, {"text": request["text"]}, id=request["id"])
+        finally:
+            with self._counting:
+                self._held -= Counter([conversation])
 
 
 def _failure(error: BeeOSError) -> JsonObject:

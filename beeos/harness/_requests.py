@@ -1,265 +1,207 @@
-"""Other agents' requests as work: each runs on a worker, side by side, and is drained at a stop.
+"""Finding other agents' requests, and handing each to the dispatcher as if it were a delivery.
 
-A request is only a row on the realtime socket. It has no delivery and is not journalled, so what
-this process does not answer, nobody does.
+A request is only a row that the realtime socket brings. Cloud never brings it again, so this does
+for requests what Cloud's queue does for prompts:
 
-The socket's thread and the timer add requests, workers and reporters end them, and the thread that
-stops the harness cuts them short. The lock guards those that are held and the counts, and nothing
-is called while it is held. Whoever takes a request out of those held gives its one answer.
+- One that is let go, because the lease was lost or its answer failed, is offered again.
+- At a start, those that the journal holds unanswered are offered again.
+- After a gap in the socket, each known channel is read from its last known request onwards.
+
+The socket's thread only takes note of a row, and a reporter does the rest, one channel at a time.
+Any thread may finish a ticket. The lock guards the fields below it, and nothing is called under it.
 """
 
 from __future__ import annotations
 
+import math
 import threading
-from collections import Counter, deque
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable, NamedTuple
 
 from .. import chat
-from .._net.caller import LeaseSource, Scope, bound_to_handler
-from .._runtime import core_of
+from .._net.caller import Pinned, Scope, is_temporary
 from .._runtime.host import steady
-from .._runtime.scheduler import Slot
 from .._runtime.threads import WatchedEvent
-from ..backoff import PERSISTENT
-from ..errors import ApiError, BeeOSError, Cancelled, OperationError
+from ..backoff import ONCE
+from ..chat._client import Answerer
+from ..delivery._intake import Ticket
+from ..errors import BeeOSError, Cancelled, LeaseLost, ProtocolError
 from ..lease._keeper import Keeper
 from ..wire import _assumed, _turns
-from ..wire._answers import Lease
-from ..wire._routes import REQUEST
-from ..wire._types import CancelReason, Message
-from ._services import Services, Timeline, operation_log
+from ..wire._assumed import Invocation
+from ..wire._types import Delivery, HistoryPage, Message
+from ._dispatch import Dispatcher
+from ._services import Handler, Services, log, operation_log
+from ._stop import LOOK_EVERY, LOOKS_A_SECOND
 
 MAX_HELD = 1_000
+MAX_CHANNELS = 256  # those that are known are the ones that were used last
 _PROMPT_COMES_WITHIN = 0.25  # seconds. A chat message is most often the row of a prompt.
-_LEASE_COMES_WITHIN = 30.0
-
-
-@dataclass(eq=False)
-class _Held:
-    row: Message
-    slot: Slot
-    timeline: Timeline
-    cancelled: WatchedEvent = field(default_factory=WatchedEvent)
-    request: chat.Request | None = None  # while its handler runs
-
-
-class _NextLease:
-    """No other process would take a request up, so it goes on under the next lease."""
-
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
-
-    def current(self) -> Lease:
-        return self._keeper.wait(_LEASE_COMES_WITHIN)
-
-
-class _Cancellable(NamedTuple):
-    leases: LeaseSource
-    cancelled: WatchedEvent
-
-    def check(self) -> None:
-        if self.cancelled.is_set():
-            raise Cancelled("the request is cancelled")
-
-    def current(self) -> Lease:
-        self.check()
-        return self.leases.current()
 
 
 class Requests:
-    def __init__(self, services: Services, keeper: Keeper, function: Callable[[Any], Any]) -> None:
-        self._services, self._function = services, function
-        self._workers, self._scheduler = services.workers, services.workers.scheduler
-        self._leases: LeaseSource = _NextLease(keeper)
-        self._instance_id = keeper.registrar.instance_id
-        self._stopped = WatchedEvent()  # ends the retries of the last failures
+    """With no `handler`, it takes none."""
+
+    def __init__(
+        self, services: Services, keeper: Keeper, dispatcher: Dispatcher, handler: Handler | None
+    ) -> None:
+        self._services, self._keeper, self._dispatcher = services, keeper, dispatcher
+        self._handler, self._closed = handler, WatchedEvent()
+        self._chat = chat.Client(services.transport, Scope(keeper, self._closed, ONCE, True))
+        self._looked_since: float | None = None
         self._lock = threading.Lock()
-        self._held: dict[str, _Held] = {}
-        self._answering: set[_Held] = set()
-        self._prompts: deque[str] = deque(maxlen=256)  # the rows of those delivered last
-        self._is_closed = False
-        self.outcomes: Counter[str] = Counter()
+        self._held: dict[str, Ticket | None] = {}  # until answered; None while it has no ticket
+        self._channels: dict[str, str] = {}  # each with a request after which one may be missed
 
     @property
-    def unfinished(self) -> int:
-        return len(self._held) + len(self._answering)
-
-    @property
-    def running(self) -> int:
-        return sum(held.request is not None for held in self._held.copy().values())
-
-    def held(self) -> list[tuple[Timeline, str, threading.Thread | None]]:
-        """Each with its phase and its worker."""
+    def are_on_their_way(self) -> bool:
+        """Whether some are yet to reach the dispatcher."""
         with self._lock:
-            waiting, answering = list(self._held.values()), list(self._answering)
-        phases = [(each, "running" if each.request else "waiting") for each in waiting]
-        phases += [(each, "reporting") for each in answering]
-        return [(each.timeline, phase, each.slot.worker) for each, phase in phases]
+            return None in self._held.values()
 
-    def on_row(self, row: Message) -> bool:
-        """On the socket's thread. The row is left for the listeners too."""
-        if target := _assumed.chat_cancel_target(row):
-            self._cut_short(target, "user", "the request was cancelled")
-        elif row.get("type") in _turns.REQUESTS and row.get("sender") != self._instance_id:
-            self._add(row)
-        return False
-
-    def on_prompt(self, row_id: str) -> None:
-        """A delivery shows that this row is a prompt's, which saves asking Cloud."""
-        with self._lock:
-            self._prompts.append(row_id)
-        self._drop(row_id)
-
-    def cut_all_short(self) -> None:
-        with self._lock:
-            self._is_closed, ids = True, list(self._held)
-        for id in ids:
-            operation_log(id).warning("cut short by the stop")
-            self._cut_short(id, "shutdown", "the agent has stopped")
+    def recover(self) -> None:
+        """Take up where the last process on this journal left off."""
+        for entry in self._services.journal.requests(MAX_CHANNELS) if self._handler else ():
+            self._note_channel(entry.run["conversation_id"], entry.operation_id)
+            if entry.state in ("received", "began", "finished"):
+                self._hold(entry.run, -math.inf)
 
     def close(self) -> None:
-        """End the retries of answers that Cloud still has not taken."""
-        self._stopped.set()
-        for held in self._answering.copy():
-            held.cancelled.set()
+        self._closed.set()
 
-    def _add(self, row: Message) -> None:
-        timeline = Timeline(row["id"], REQUEST, _turns.conversation_of(row))
-        held = _Held(row, self._scheduler.enter(("request", row["id"]), row["id"]), timeline)
+    def on_row(self, row: Message) -> None:
+        if self._handler and _turns.is_request(row, self._services.settings.instance_id):
+            self._hold(row, steady())
+
+    def on_lease(self) -> None:
         with self._lock:
-            is_a_prompt = row["id"] in self._prompts
-            has_room = not self._is_closed and len(self._held) < MAX_HELD
-            is_taken = (
-                has_room and not is_a_prompt and self._held.setdefault(row["id"], held) is held
-            )
-        if not is_taken:
-            if not has_room:
-                operation_log(row["id"]).error("the request is dropped: no more are taken")
-            self._scheduler.leave(held.slot)
-            return
-        start = partial(self._scheduler.run, held.slot, partial(self._work, held))
-        if _turns.may_be_a_prompt(row):
-            self._scheduler.set_timer(
-                ("request", row["id"]), steady() + _PROMPT_COMES_WITHIN, start
-            )
-        else:
-            start()
+            tickets = [ticket for ticket in self._held.values() if ticket]
+        for ticket in reversed(tickets):
+            if ticket.lease != self._keeper.valid():
+                ticket.lost.set()
 
-    def _work(self, held: _Held) -> None:
-        log = operation_log(held.row["id"])
-        try:
-            with self._workers.waiting_for_cloud(held.slot):
-                request = self._chat(held.cancelled).request(held.row)
-        except Exception as error:
-            if not held.cancelled.is_set():
-                log.error("it cannot be told whether this is a request to answer: %s", error)
-            request = None
-        if request is None:
-            self._drop(held.row["id"])
-        elif self._scheduler.is_aside(held.slot):
-            self._scheduler.run(held.slot, partial(self._handle, held, request))
-        else:
-            self._handle(held, request)
-
-    def _handle(self, held: _Held, request: chat.Request) -> None:
-        log, text, failure = operation_log(request.id), "", None
-        if held.cancelled.is_set():
-            return
-        held.request, held.timeline.began_at = request, steady()
-        try:
-            text = self._call(held, request)
-        except OperationError as error:
-            failure = str(error)
-        except BaseException as error:  # sys.exit() in a handler fails only its request
-            if not (held.cancelled.is_set() and isinstance(error, Cancelled)):
-                log.exception("the request handler failed")
-            failure = "the handler failed"  # its own words may hold secrets
-        held.request = None
-        if self._claim(request.id):
-            with self._workers.waiting_for_cloud(held.slot):
-                self._answer(held, partial(_send_answer, request, text, failure))
-
-    def _call(self, held: _Held, request: chat.Request) -> str:
-        pieces: list[str] = []
-        invoker, cancellable = self._services.invoker, _Cancellable(self._leases, held.cancelled)
-
-        def gather(piece: Any) -> None:
-            cancellable.check()
-            if not isinstance(piece, (dict, type(None))):  # an answer has no typed parts
-                pieces.append(piece)
-
-        http = core_of(self._services.transport)
-        step_aside = partial(self._scheduler.step_aside, held.slot)
-        bound = bound_to_handler(http, self._leases, cancellable, step_aside)
-        with bound, invoker.wrapped(request, cancellable.check):
-            gather(invoker.stream(self._function, request, held.cancelled, gather))
-        return "".join(pieces)
-
-    def _cut_short(self, id: str, reason: CancelReason, failure: str) -> None:
-        held = self._claim(id)
-        if held:
-            if request := held.request:
-                request.cancel_reason = reason
-            self._let_go(held)
-            send = partial(self._send_failure, held.row, failure)
-            self._workers.report(held.slot.lane, partial(self._answer, held, send))
-
-    def _claim(self, id: str) -> _Held | None:
-        with self._lock:
-            held = self._held.pop(id, None)
-            if held:
-                self._answering.add(held)
-            return held
-
-    def _send_failure(self, row: Message, failure: str) -> str:
-        request = self._chat(self._stopped).request(row)  # the handler's own refuses to work by now
-        if request:
-            request.fail(failure)
-        return "cancelled"
-
-    def _answer(self, held: _Held, send: Callable[[], str]) -> None:
-        """`send()` gives the outcome."""
-        outcome = "abandoned"
-        try:
-            outcome = send()
-        except BeeOSError as error:
-            operation_log(held.row["id"]).error("the request is left unanswered: %s", error)
-        finally:
-            self._scheduler.leave(held.slot)
+    def on_socket_change(self, heard_since: float | None) -> None:
+        if heard_since not in (None, self._looked_since):  # so it is up, and may have missed some
+            self._looked_since = heard_since
             with self._lock:
-                self._answering.remove(held)
-                self.outcomes[outcome] += 1
-            self._services.timings.record(held.timeline, outcome)
+                channels = list(reversed(self._channels))
+            for number, channel in enumerate(channels):
+                self._plan_look(number / LOOKS_A_SECOND, channel)
 
-    def _drop(self, id: str) -> None:
-        """The row has turned out to be no request that is ours to answer."""
-        with self._lock:
-            held = self._held.pop(id, None)
-        if held:
-            self._let_go(held)
-
-    def _let_go(self, held: _Held) -> None:
-        held.cancelled.set()
-        self._scheduler.clear_timer(("request", held.row["id"]))
-        self._scheduler.leave(held.slot)
-
-    def _chat(self, stop: WatchedEvent) -> chat.Client:
-        scope = Scope(self._leases, stop, PERSISTENT, detect_proxies=True)
-        return chat.Client(self._services.transport, scope)
-
-
-def _send_answer(request: chat.Request, text: str, failure: str | None) -> str:
-    """Gives the outcome. Nothing is sent if the handler has answered by itself."""
-    if failure is None:
+    def _hold(self, row: Message, heard_at: float) -> None:
+        services = self._services
         try:
-            request.answer(text)
-        except ApiError as error:
-            if error.status != 413:
-                raise
-            failure = "the answer is larger than Cloud accepts"
-            operation_log(request.id).error(failure)
-    if failure is not None:
-        request.fail(failure)
-    return "failed" if failure is not None or request.has_failed else "succeeded"
+            request = _assumed.request(
+                row, services.http.clock.now(), services.settings.request_timeout
+            )
+        except ProtocolError as error:
+            operation_log(row["id"]).error("the request is dropped: %s", error)
+            return
+        with self._lock:
+            if row["id"] in self._held or row["id"] in self._dispatcher.prompt_rows:
+                return
+            has_room = len(self._held) < MAX_HELD and not self._closed.is_set()
+            if has_room:
+                self._held[row["id"]] = None
+        if has_room:
+            delay = _PROMPT_COMES_WITHIN if _turns.may_be_a_prompt(row) else 0
+            self._plan_offer(delay, request, heard_at)
+        else:
+            operation_log(row["id"]).error("the request is dropped: no more are taken")
+
+    def _plan_offer(self, delay: float, request: Invocation, heard_at: float) -> None:
+        offer = partial(self._offer, request, heard_at)
+        lane = "requests", request.conversation_id
+        self._services.report_in(delay, ("offer", request.operation_id), lane, offer)
+
+    def _offer(self, request: Invocation, heard_at: float) -> None:
+        id, row = request.operation_id, request.row
+        try:
+            lease = self._keeper.current()
+            if self._closed.is_set() or (_turns.may_be_a_prompt(row) and not self._is_request(row)):
+                self._forget(id)
+                return
+        except BeeOSError as error:
+            if _may_pass(error) and self._services.http.clock.now() < (request.deadline or 0):
+                self._plan_offer(max(LOOK_EVERY, error.retry_after or 0), request, heard_at)
+            else:
+                operation_log(id).error("the request is dropped, as it cannot be read: %s", error)
+                self._forget(id)
+            return
+        delivery: Delivery = {"deliveryId": id, "redelivered": False, "idleMs": 0, "message": row}
+        finish = partial(self._finish, request)
+        ticket = Ticket(delivery, Pinned(self._keeper, lease), finish, heard_at)
+        with self._lock:
+            self._held[id] = ticket
+        self._note_channel(str(request.conversation_id), id)
+        if self._keeper.valid() != lease:  # lost before `on_lease` could see the ticket
+            ticket.lost.set()
+        self._dispatcher.dispatch(ticket, request, self._handler)
+
+    def _is_request(self, row: Message) -> bool:
+        """For a row that looks like a prompt's. A delivery that names it saves asking Cloud."""
+        prompts, answerer = (
+            self._dispatcher.prompt_rows,
+            Answerer(self._chat, self._services.channels, row),
+        )
+        return (
+            bool(row["id"] not in prompts and answerer.row_if_waiting())
+            and row["id"] not in prompts
+        )
+
+    def _finish(self, request: Invocation, ticket: Ticket, is_answered: bool) -> None:
+        if is_answered:
+            self._forget(ticket.id)
+        else:
+            self._plan_offer(LOOK_EVERY, request, -math.inf)
+
+    def _forget(self, id: str) -> None:
+        with self._lock:
+            self._held.pop(id, None)
+
+    # The second look
+
+    def _note_channel(self, channel: str, request_id: str) -> None:
+        """Only a look moves a channel on, since one may be missed before the next is heard."""
+        with self._lock:
+            self._channels[channel] = self._channels.pop(channel, request_id)
+            if len(self._channels) > MAX_CHANNELS:
+                del self._channels[next(iter(self._channels))]
+
+    def _plan_look(self, delay: float, channel: str) -> None:
+        lane = "requests", channel
+        self._services.report_in(delay, lane, lane, partial(self._look, channel))
+
+    def _look(self, channel: str) -> None:
+        asked: dict[str, Message] = {}
+        answered = set()
+
+        def fetch(cursor: str | None) -> HistoryPage:
+            page = self._chat.history_v2(channel, cursor=cursor, limit=100)
+            for row in page["messages"]:
+                if _turns.is_request(row, self._services.settings.instance_id):
+                    asked[row["id"]] = {**row, "conversation_id": channel}
+                elif row.get("type") in _turns.ANSWERS:
+                    answered.add(str(row.get("reply_to")))
+            return page
+
+        known = self._channels.get(channel)
+        if known is None:
+            return
+        try:
+            self._services.channels.read(fetch, channel, known, 0, to_end=True)
+        except BeeOSError as error:
+            log.debug("channel %r cannot be read for missed requests: %s", channel, error)
+            if _may_pass(error):
+                self._plan_look(max(LOOK_EVERY, error.retry_after or 0), channel)
+            return
+        ids = sorted(asked, key=lambda id: int(asked[id].get("offset", 0)))
+        for id in ids[ids.index(known) + 1 :] if known in asked else ids:
+            if id not in answered:
+                self._hold(asked[id], -math.inf)
+        with self._lock:
+            if ids and channel in self._channels:
+                self._channels[channel] = ids[-1]
+
+
+def _may_pass(error: BeeOSError) -> bool:
+    return is_temporary(error) or isinstance(error, (LeaseLost, Cancelled))

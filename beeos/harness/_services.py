@@ -1,31 +1,38 @@
-"""What the operations of one session share. Any thread may use it.
+"""What the operations of one session share, and how long each of them took.
 
-The pools, the journal and the history have locks of their own. The two collections need none:
-a race on them costs at most a log line or a request.
+Any thread may use these. The pools, the journal and the histories have locks of their own, and so
+do the timings. The two collections need none: a race on them costs at most a log line or a request.
 """
 
 from __future__ import annotations
 
 import bisect
-import contextlib
 import copy
 import logging
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator, MutableMapping, NamedTuple
+from functools import partial
+from typing import (
+    Any,
+    Callable,
+    Hashable,
+    MutableMapping,
+    NamedTuple,
+    Sequence,
+)
 
 from .._net.http import Transport
+from .._runtime import core_of
 from .._runtime.host import steady
-from .._runtime.scheduler import MAX_ASIDE, Scheduler, Slot, Work
+from .._runtime.scheduler import Scheduler, Work
 from .._runtime.threads import Pool
+from ..chat._history import History
 from ..errors import BeeOSError
 from ..journal import Journal
 from ..wire._routes import METHODS, REQUEST
-from ._invoker import Invoker
-
-if TYPE_CHECKING:
-    from ..chat._history import History
+from ._invoker import Invoker, Wrapper
+from ._settings import Settings
 
 log = logging.getLogger("beeos.harness")
 
@@ -36,26 +43,53 @@ class Handler(NamedTuple):
     took_effect: bool = True  # what a cancel or a clear answers if the function gives None
 
 
-@dataclass
 class Services:
-    transport: Transport
-    delivery_key: str | Callable[[], str] | None = field(repr=False)
-    journal: Journal
-    workers: Workers
-    invoker: Invoker
-    timings: Timings
-    fail: Callable[[BeeOSError], None]  # stops the harness
-    # For the session's own calls, each of which takes one thread: fetching keys, declaring agents.
-    background: Pool = field(default_factory=lambda: Pool("background", 8))
-    on_cancel: Pool = field(default_factory=lambda: Pool("cancel-callback", 256))
-    failed_steps: set[tuple[str, int | None]] = field(default_factory=set)  # each is logged once
-    has_route: dict[str, bool | None] = field(default_factory=dict)  # by step, as last shown
+    """A worker starts an operation, runs its handler and reports it.
 
-    @cached_property
-    def history(self) -> History:
-        from ..chat._history import History
+    An outcome that is decided without a worker, such as a cancel, goes to a reporter. Each
+    conversation has one reporter at a time, however many of its reports are failing.
+    """
 
-        return History()
+    def __init__(
+        self,
+        transport: Transport,
+        settings: Settings,
+        wrappers: Sequence[Wrapper],
+        on_room: Callable[[], object],
+        fail: Callable[[BeeOSError], None],
+    ) -> None:
+        self.transport, self.http, self.settings = transport, core_of(transport), settings
+        self.fail = fail  # stops the harness
+        self.journal = Journal(settings.state_dir if settings.journal == "disk" else None)
+        self.invoker = Invoker(settings.workers, wrappers)
+        self.workers = Scheduler(
+            settings.workers, settings.cancel_grace, "worker", self.invoker.stack_of, on_room
+        )
+        self.reporters = Scheduler(256, name="reporter")
+        self.timers, self.timings = self.workers.timers, Timings()
+        # For the session's own calls, which take a thread each: fetching keys, declaring agents.
+        self.background = Pool("background", 8)
+        self.on_cancel = Pool("cancel-callback", 256)
+        # Prompts and requests are read through different routes, which may not share cursors.
+        self.conversations, self.channels = History(), History()
+        self.failed_steps: set[tuple[str, int | None]] = set()  # each is logged once
+        self.has_route: dict[str, bool | None] = {}  # by step, as last shown
+
+    def keep_threads(self, ending: ExitStack) -> None:
+        """Keep enough for one prompt to stream, end and be stopped, if the system refuses more."""
+        # One sender has the reply, and one has `started` and the progress.
+        for pool, count in (self.http.senders, 2), (self.background, 1), (self.on_cancel, 1):
+            ending.callback(pool.join, 2)
+            pool.keep(count)
+        ending.callback(self.invoker.close)
+        for scheduler in (self.reporters, self.workers):
+            ending.callback(scheduler.close, 2)
+            scheduler.keep_worker()
+        self.timers.keep_thread()
+
+    def report_in(self, seconds: float, key: Hashable, lane: Hashable, work: Work) -> None:
+        """Give work to the reporter of a lane after a while, in place of any with the same key."""
+        self.timers.set(key, steady() + seconds, partial(self.reporters.submit, lane, work))
 
 
 class _OperationLog(logging.LoggerAdapter):  # type: ignore[type-arg]
@@ -66,97 +100,6 @@ class _OperationLog(logging.LoggerAdapter):  # type: ignore[type-arg]
 
 def operation_log(operation_id: str) -> _OperationLog:
     return _OperationLog(log, {"operation_id": operation_id})
-
-
-# The threads that operations run on, shared so that no conversation waits for another's trouble.
-#
-# A worker starts an operation, runs its handler and reports it. Starting and reporting only wait
-# for Cloud. If that takes long, the operation is slow: it goes on, but other work gets its worker's
-# place, and its delivery no longer counts against the prefetch.
-#
-# An outcome that is decided without a worker, such as a cancel, goes to a reporter. Each
-# conversation has one reporter at a time, however many of its reports are failing.
-#
-# Workers, reporters and the timer come here. The lock guards the two sets, and the scheduler's is
-# taken inside it.
-
-
-SLOW_AFTER = 0.5  # seconds
-MAX_WAITING = 1_000  # operations that wait for their conversation, beyond the prefetch
-_MAX_REPORTERS = 256
-
-
-class Workers:
-    """`on_room()` is called when `spare_deliveries` has grown."""
-
-    def __init__(
-        self,
-        count: int,
-        grace: float,
-        on_room: Callable[[], object],
-        stack_of: Callable[[threading.Thread], str],
-    ) -> None:
-        self.scheduler = Scheduler(count, grace, stack_of=stack_of)
-        self._reporters = Scheduler(_MAX_REPORTERS, name="reporter")
-        self._on_room = on_room
-        self._lock = threading.Lock()
-        self._with_cloud: set[Slot] = set()  # being started or reported
-        self._slow: set[Slot] = set()  # those of them that have taken long
-
-    @property
-    def spare_deliveries(self) -> int:
-        """How many of the held deliveries need no worker now. It takes no lock."""
-        return min(self.scheduler.waiting, MAX_WAITING) + min(len(self._slow), MAX_ASIDE)
-
-    def keep_threads(self) -> None:
-        self.scheduler.keep_worker()
-        self.scheduler.keep_timer()
-        self._reporters.keep_worker()
-
-    def close(self) -> None:
-        self.scheduler.close(1.5)
-        self._reporters.close(2)
-
-    def report(self, lane: Hashable, work: Work) -> None:
-        """Give work to the reporter of its conversation."""
-        slot = self._reporters.enter(lane, "report")
-
-        def run() -> None:
-            try:
-                work()
-            finally:
-                self._reporters.leave(slot)
-
-        self._reporters.run(slot, run)
-
-    @contextlib.contextmanager
-    def waiting_for_cloud(self, slot: Slot) -> Iterator[None]:
-        timer = slot, "slow"
-        mark_slow = partial(self._mark_slow, slot, threading.current_thread())
-        with self._lock:
-            self._with_cloud.add(slot)
-        self.scheduler.set_timer(timer, steady() + SLOW_AFTER, mark_slow)
-        try:
-            yield
-        finally:
-            self.scheduler.clear_timer(timer)
-            with self._lock:
-                self._with_cloud.discard(slot)
-                self._slow.discard(slot)
-
-    def _mark_slow(self, slot: Slot, thread: threading.Thread) -> None:
-        with self._lock:
-            if slot not in self._with_cloud:
-                return
-            self._slow.add(slot)
-            if slot.worker is thread:  # a reporter may be waiting while the handler still runs
-                self.scheduler.step_aside(slot)
-        self._on_room()
-
-
-# How long each operation took: a line in the log, and histograms for /metrics.
-#
-# Whichever thread ends an operation comes here. The lock guards the histograms.
 
 
 BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # seconds

@@ -13,12 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
-import requests
 from typing_extensions import Literal, TypedDict
 
 from .. import backoff
 from .._runtime.host import expand, require_posix
-from ..backoff import BackoffPolicy
 from ..errors import ConfigError
 from ..keys import Key
 from ..lease._identity import state_folder
@@ -45,7 +43,6 @@ _CAN_BE_OFF = ("delivery_key", "agent_name", "terminal", "health_port")
 OVERRIDES: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
     "beeos.overrides", default=None
 )
-_OVERRIDES_NAMES = (OVERRIDES.name, "imposed")  # the second is its name in earlier releases
 
 
 def overrides() -> Mapping[str, Any] | None:
@@ -55,7 +52,7 @@ def overrides() -> Mapping[str, Any] | None:
     one that was set. So the variable is found by its name.
     """
     for variable, value in contextvars.copy_context().items():
-        if variable.name in _OVERRIDES_NAMES and isinstance(value, Mapping):
+        if variable.name == OVERRIDES.name and isinstance(value, Mapping):
             return value
     return None
 
@@ -144,6 +141,9 @@ class Settings:
     )
     cancel_grace: float = _setting(
         _number(float, 0, 86400), "seconds before a handler that ignores a cancel is replaced", 10.0
+    )
+    request_timeout: float = _setting(
+        _number(float, 0.01, 604800), "seconds that another agent's request may take in all", 3600.0
     )
     patch_interval: float = _setting(
         _number(float, 0, 60), "least seconds between a reply's patches; 0 turns pacing off", 0.1
@@ -329,10 +329,9 @@ def _agents(settings: Settings) -> list[Mapping[str, Any]]:
     return [copied(dict(agent)) for agent in agents]
 
 
-# The keywords of `Harness`, for editors and type checkers. `_settings` checks their values.
-
-
 class Keywords(TypedDict, total=False):
+    """The keywords of `Harness`, for editors and type checkers."""
+
     gateway_url: str | None
     message_url: str | None
     instance_id: str | None
@@ -346,6 +345,7 @@ class Keywords(TypedDict, total=False):
     renew_interval: float | None
     drain_timeout: float | None
     cancel_grace: float | None
+    request_timeout: float | None
     patch_interval: float | None
     grants: Literal["verify", "require", "off"] | None
     agent_name: str | None
@@ -360,7 +360,7 @@ class Keywords(TypedDict, total=False):
     agents: Sequence[Mapping[str, Any]]
     agent_sync: Mapping[str, Any] | None
     capabilities: Sequence[str]
-    fenced_retry: BackoffPolicy | None
+    fenced_retry: backoff.BackoffPolicy | None
     handler_identity: str | None
     contract_revision: str
     manifest_digest: str

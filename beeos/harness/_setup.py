@@ -1,22 +1,20 @@
-"""The settings and the public clients of one harness. They outlast its sessions."""
+"""What lasts from one start of a harness to the next: its settings, handlers and public clients."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 from .. import backoff, chat, delivery, lease, realtime
 from .._net.caller import Caller, Scope
 from .._net.http import Transport
-from .._net.socket_loop import SocketLoop
-from .._runtime import Face, core_of
+from .._runtime import core_of
 from .._runtime.threads import Pool, WatchedEvent
 from ..backoff import ONCE
 from ..errors import Cancelled
 from ..keys import load_key
+from ..wire._agents import sync_body
 from ..wire._routes import PROMPT
 from ..wire._types import ConnectionState
 from ._invoker import Wrapper
@@ -24,8 +22,11 @@ from ._services import Handler, log
 from ._settings import Settings
 
 if TYPE_CHECKING:
+    from ..canvas import Client as CanvasClient
     from ..terminal import Client as TerminalClient
     from ..terminal import Shell
+
+_T = TypeVar("_T")
 
 
 class Setup:
@@ -33,7 +34,7 @@ class Setup:
         self.settings = settings
         self.handlers: dict[str, Handler] = {}
         self.replaceable: set[str] = set()  # methods whose handler is only our default
-        self.request_handler: Callable[[Any], Any] | None = None
+        self.request_handler: Handler | None = None
         self.wrappers: list[Wrapper] = []  # the outermost first
         self.needs: dict[str, threading.Event] = {}  # the user's own, each set while it is there
         self.offered_models: list[str] | None = None  # None lets any model through
@@ -59,19 +60,31 @@ class Setup:
         )
         self.delivery = delivery.Client(transport, leases)
         self.chat = chat.Client(transport, leases, delivery_key=settings.delivery_key)
-        self.sockets = Sockets()
-        self.realtime: realtime.Client = self.sockets.adopt(realtime.Client(transport, leases))
+        self.realtime = realtime.Client(transport, leases)
+        self.sockets: dict[str, Any] = {"realtime": self.realtime}  # those that have been made
         self.shell: Shell | None = None
         if settings.terminal:
             from .. import terminal
 
             self.shell = terminal.Shell(self.terminal, settings.terminal)
 
-    @cached_property
+    @property
     def terminal(self) -> TerminalClient:
-        from .. import terminal
+        from .. import terminal  # a vendored copy may lack it
 
-        return self.sockets.adopt(terminal.Client(self.transport, self.lease))
+        return self._socket("terminal", terminal.Client)
+
+    @property
+    def canvas(self) -> CanvasClient:
+        from .. import canvas
+
+        return self._socket("canvas", canvas.Client)
+
+    def _socket(self, name: str, kind: Callable[[Transport, lease.Client], _T]) -> _T:
+        """Each is made on first use, by any thread, or at the latest by the first start."""
+        if name not in self.sockets:
+            self.sockets.setdefault(name, kind(self.transport, self.lease))
+        return cast(_T, self.sockets[name])
 
     @property
     def hears_agents(self) -> bool:
@@ -93,61 +106,14 @@ class Setup:
         return state if self.settings.realtime or state == "connected" else None
 
 
-# The socket clients of one harness, which a session opens and stops together.
-#
-# The terminal's and the canvas's are made on first use, by any thread and at any time. The lock
-# guards the clients and `_stopped`, and is never held while a client stops.
-
-
-_NAMES = ("realtime", "terminal", "canvas")
-_Client = TypeVar("_Client", bound=Face[SocketLoop])
-
-
-class Sockets:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._clients: dict[str, Any] = {}
-        self._stopped = False
-
-    def adopt(self, client: _Client) -> _Client:
-        """Give the client to use: this one, unless another thread brought its own first."""
-        with self._lock:
-            chosen: _Client = self._clients.setdefault(core_of(client).name, client)
-            too_late = self._stopped and chosen is client
-        if too_late:
-            core_of(client).stop()  # as if it had been there when the others were stopped
-        return chosen
-
-    def reopen(self) -> None:
-        with self._lock:
-            self._stopped = False
-        for loop in self._loops():
-            loop.reopen()
-
-    def stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-        with contextlib.ExitStack() as stops:  # each stops, even if another raises
-            for loop in self._loops():
-                stops.callback(loop.stop)
-
-    def connected(self) -> dict[str, bool]:
-        up = {loop.name for loop in self._loops() if loop.state == "connected"}
-        return {name: name in up for name in _NAMES}
-
-    def _loops(self) -> list[SocketLoop]:
-        # Without the lock, which `stats()` in a signal handler or a forked child could wait on.
-        return [core_of(client) for client in self._clients.copy().values()]
-
-
-# Telling Cloud which agents this instance has, so that users can address them.
-#
-# Cloud deactivates every agent that a sync leaves out, so nothing is sent unless the settings name
-# some. One background thread tries until Cloud has taken them, and it alone sets `is_pending`, so
-# there is no lock.
-
-
 class Declaration:
+    """Tells Cloud which agents this instance has, so that users can address them.
+
+    Cloud deactivates every agent that a sync leaves out, so nothing is sent unless the settings
+    name some. One background thread tries until Cloud has taken them, and it alone sets
+    `is_pending`, so there is no lock.
+    """
+
     def __init__(self, setup: Setup) -> None:
         self._keeper, self.stop = core_of(setup.lease), WatchedEvent()
         scope = Scope(None, self.stop, ONCE, detect_proxies=True)
@@ -155,8 +121,6 @@ class Declaration:
         self._caller = Caller(core_of(setup.transport), scope)
         self._body = setup.settings.agent_sync
         if self._body is None and setup.settings.agents:
-            from ..wire._agents import sync_body
-
             self._body = sync_body(
                 setup.settings.agents,
                 setup.handlers,

@@ -381,7 +381,7 @@ class Upkeep:
         self.identity_lock = threading.Lock()  # held while the identity's file is written
 
     def start(self) -> None:
-        self._pool.keep_one()
+        self._pool.keep()
 
     def ask(self) -> None:
         if not self._is_queued:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Iterable, NamedTuple
+from functools import cached_property
+from typing import Any, Iterable, NamedTuple, cast
 
 from typing_extensions import get_args
 
 from ..errors import ApiError, BeeOSError, ConfigError, OperationError, ProtocolError
+from . import _turns
 from ._json import (
     as_object,
     check_depth,
@@ -25,7 +27,7 @@ from ._json import (
     present,
     utf8,
 )
-from ._routes import CANCEL, CLEAR, PROMPT
+from ._routes import CANCEL, CLEAR, PROMPT, REQUEST
 from ._types import JsonObject, Message, MessagePatch, Part, Run, required_keys
 
 STARTED = "runtime_operation_started"
@@ -54,7 +56,7 @@ _PART_FIELDS = {kind.__annotations__["type"].__args__[0]: kind for kind in get_a
 
 @dataclass
 class Invocation:
-    """What a delivery asks for."""
+    """What a delivery asks for, or another agent's request, whose `record` is its row."""
 
     operation_id: str
     method: str
@@ -64,11 +66,27 @@ class Invocation:
     reply_id: str | None = None
     deadline: float | None = None  # Unix seconds on Cloud's clock
     fault: OperationError | None = None  # why it cannot run, if it cannot
+    is_request: bool = False
+
+    @property
+    def row(self) -> Message:
+        """Of a request."""
+        return cast(Message, self.record)
 
     @property
     def row_id(self) -> str:
-        """Of a prompt: the user's message."""
-        return str(self.params.get("taskRequestMessageId"))
+        """Of a prompt or a request: the message that asks."""
+        return (
+            self.operation_id if self.is_request else str(self.params.get("taskRequestMessageId"))
+        )
+
+    @cached_property
+    def cancel_names(self) -> set[tuple[str | None, str | None]]:
+        """The conversations and ids by which a cancel may name it. A prompt needs only one."""
+        ids = {self.row_id, self.reply_id, _id(self.record.get("requestMessageId"))} - {None}
+        places = conversation_names(self)
+        names = {(place, id) for place in (None, *places) for id in ids}
+        return names | {(place, None) for place in places if self.reply_id}
 
     @property
     def reply_ids(self) -> tuple[str, str]:
@@ -121,6 +139,20 @@ def invocation(message: Any) -> Invocation:
     return found
 
 
+def request(row: Message, now: float, timeout: float) -> Invocation:
+    """A row has no deadline, so it gets one. Raises ProtocolError if it cannot be answered."""
+    id, conversation_id = _id(row["id"]), _id(_turns.conversation_of(row))
+    if not (id and conversation_id):
+        raise ProtocolError("it has no usable id or conversation")
+    try:
+        sent_at = min(parse_time(row.get("created_at")), now)
+    except ProtocolError:
+        sent_at = now
+    record = {**row, "conversation_id": conversation_id, "created_at": format_time(sent_at)}
+    deadline = sent_at + timeout
+    return Invocation(id, REQUEST, {}, record, conversation_id, deadline=deadline, is_request=True)
+
+
 def reply_named_by(message: Any) -> tuple[str, str] | None:
     """The conversation and the reply of a prompt that cannot be answered, if it names them."""
     params = as_object(request_of(record_of(message))[1])
@@ -167,12 +199,15 @@ def _check_params(found: Invocation, params: Any) -> None:
 def conversation_names(found: Invocation) -> list[str]:
     """Its conversation's id, and then the names that the command's context has for it."""
     named = as_object(_context(found).get("conversation"))
-    names = found.params.get("conversationId"), *map(named.get, _CONVERSATION_NAMES)
+    own = found.conversation_id or found.params.get("conversationId")
+    names = own, *map(named.get, _CONVERSATION_NAMES)
     return [name for name in map(_id, names) if name]
 
 
 def agent_id(found: Invocation) -> Any:
     """The agent that is addressed, from the params or else from the command's context."""
+    if found.is_request:
+        return _turns.agent_id(found.row)
     context = _context(found)
     places = (
         found.params,
@@ -234,12 +269,6 @@ def chat_cancel_target(row: Message) -> str | None:
         return None
     target = row.get("reply_to") or as_object(row.get("content")).get("target_message_id")
     return target if isinstance(target, str) else None
-
-
-def prompt_ids(found: Invocation) -> list[Any]:
-    """The ids by which a cancel may name this prompt."""
-    request_id = found.record.get("requestMessageId")
-    return [found.params.get("taskRequestMessageId"), found.reply_id, request_id]
 
 
 def run_of(found: Invocation) -> Run:

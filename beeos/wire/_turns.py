@@ -32,8 +32,8 @@ def is_turn(row: Message) -> bool:
 
 
 def parts(row: Message) -> list[JsonObject]:
-    own = as_object(row.get("content")).get("parts") if role(row) == "user" else None
-    return _objects(own or row.get("parts"))
+    own, streamed = as_object(row.get("content")).get("parts"), row.get("parts")
+    return _objects(own or streamed if role(row) == "user" else streamed or own)
 
 
 def text(row: Message) -> str:
@@ -75,6 +75,11 @@ def conversation_of(row: Message) -> str:
 def agent_id(row: Message) -> str:
     """The agent that a request is addressed to."""
     return _first_text(_metadata(row).get("target_agent_id"))
+
+
+def is_request(row: Message, instance_id: str) -> bool:
+    """Whether it may be another agent's request."""
+    return row.get("type") in REQUESTS and row.get("sender") != instance_id
 
 
 def may_be_a_prompt(row: Message) -> bool:

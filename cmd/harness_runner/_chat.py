@@ -306,7 +306,7 @@ class _Chat:
             if over:
                 return operation
             if not self._sdk.is_running(self._harness):
-                raise self._sdk.fatal_error(self._harness) or KeyboardInterrupt
+                raise self._harness.error or KeyboardInterrupt
 
 
 def _progress(operation: Operation) -> list[str]:

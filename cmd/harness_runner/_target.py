@@ -12,11 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Mapping
 
-from beeos import Harness, _command
+from beeos import Harness, __version__, _command
 from beeos.errors import ConfigError
-
-# Vendored copies of earlier releases read the overrides from this module, under this name.
-imposed = _command.settings.OVERRIDES
 
 
 def sdk_of(harness: object) -> Any:
@@ -24,12 +21,16 @@ def sdk_of(harness: object) -> Any:
     for kind in type(harness).__mro__:
         package, found, _ = kind.__module__.rpartition(".harness._harness")
         if found and kind.__name__ == "Harness":
+            version = getattr(sys.modules[package], "__version__", "unknown")
+            if version != __version__:
+                raise ConfigError(
+                    f"the vendored copy {package} is of version {version}, and this command of "
+                    f"{__version__}. Use one version for both, or run the program by itself"
+                )
             try:
                 return importlib.import_module(f"{package}._command")
             except ImportError:
-                raise ConfigError(
-                    f"the vendored copy {package} is too old for this command"
-                ) from None
+                raise ConfigError(f"the vendored copy {package} lacks its _command.py") from None
     return None
 
 

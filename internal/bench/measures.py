@@ -114,6 +114,7 @@ def idle(cloud: Testbed, name: str) -> Figures:
 
 def _fill_journal(entries: int, folder: Path) -> None:
     journal = Journal(folder)
+    journal.open()
     journal._db.execute("BEGIN")
     for _ in range(entries):
         journal._insert(str(uuid.uuid4()), "session/prompt", "settled", None, None)

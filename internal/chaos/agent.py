@@ -125,9 +125,9 @@ if _WITHOUT == "journal":
 
     mock.patch.multiple(Journal, find=lambda *_: None, begin=lambda *_, **__: True).start()
 elif _WITHOUT == "stops":
-    from beeos.harness._stop import MissedStops
+    from beeos.harness._stop import Stops
 
-    mock.patch.object(MissedStops, "_read_rows", lambda *_: None).start()
+    mock.patch.object(Stops, "_read_rows", lambda *_: None).start()
 elif _WITHOUT == "fence":
     from beeos._net.caller import Pinned
     from beeos.delivery._intake import Intake

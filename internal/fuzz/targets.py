@@ -32,7 +32,7 @@ def terminal(data: bytes) -> object:
 def turns(data: bytes) -> object:
     try:
         page = _answers.history_page(decode(data))
-        rows = History().before(lambda cursor: page, "c", "own", 20).turns
+        rows = History().read(lambda cursor: page, "c", "own", 20).last_turns()
     except BeeOSError:
         return None
     for turn in (chat.Turn(row, mock.sentinel.caller) for row in rows):
