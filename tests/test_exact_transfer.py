@@ -56,10 +56,11 @@ def test_a_pipe_is_not_continued_by_another_object(fetch, second):
         fetch(answer(b"abc", 6), answer(second, len(second)), pipe=True)
 
 
-@pytest.mark.parametrize("pipe", [False, True])
 @pytest.mark.parametrize("size", [None, 6])
-def test_a_cut_body_with_no_length_is_not_the_file(fetch, size, pipe):
-    assert fetch(answer(b"abc"), answer(b"abcdef"), size=size, pipe=pipe) == b"abcdef"
+def test_a_cut_body_with_no_length_is_not_the_file(fetch, size):
+    assert fetch(answer(b"abc"), answer(b"abcdef"), size=size) == b"abcdef"
+    with pytest.raises(ProtocolError, match="cannot be rewound"):
+        fetch(answer(b"abc"), answer(b"abcdef"), size=size, pipe=True)
 
 
 def test_a_body_with_no_length_that_is_always_short_fails(fetch):

@@ -220,7 +220,7 @@ def test_timers_fire_in_order_and_forget_what_is_cleared(gate):
     for number in range(10_000):
         timers.set("moved", now + 3600 + number, print)
     timers.clear("moved")
-    assert len(timers._moments) < 100
+    assert len(timers._timers) <= 4
     gate.set()
     until(lambda: len(fired) == 3)
     timers.close()

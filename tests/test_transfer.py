@@ -66,12 +66,13 @@ def test_a_page_that_was_cut_short_is_not_kept(cloud, handlers_files):
     assert copy.getvalue() == DATA
 
 
-def test_a_file_that_cannot_go_back_gets_each_byte_once(cloud, transport):
+def test_a_cut_download_into_a_file_that_cannot_go_back_fails(cloud, transport):
     cloud.inject("storageGet", truncate=True)
     written = []
     pipe = SimpleNamespace(write=written.append)
-    assert gateway.Client(transport).files.download(cloud.add_file(DATA, "f"), pipe) == len(DATA)
-    assert b"".join(written) == DATA
+    with pytest.raises(BeeOSError, match="cannot be rewound"):
+        gateway.Client(transport).files.download(cloud.add_file(DATA, "f"), pipe)
+    assert written and DATA.startswith(b"".join(written))
 
 
 def test_a_refused_download_leaves_an_open_file_as_it_was(cloud, transport):

@@ -13,8 +13,6 @@ are taken inside it. Neither work nor a timer's callback runs under any of them.
 from __future__ import annotations
 
 import contextlib
-import heapq
-import itertools
 import logging
 import math
 import threading
@@ -41,11 +39,7 @@ class Timers:
     def __init__(self) -> None:
         self._pool = Pool("timer", 1)
         self._changed = threading.Condition(threading.RLock())
-        self._numbers = itertools.count()
-        self._number_of: dict[Hashable, int] = {}
-        self._timers: dict[int, tuple[Hashable, Work]] = {}
-        # A heap of moments and numbers. A cleared timer's entry stays until it is met.
-        self._moments: list[tuple[float, int]] = []
+        self._timers: dict[Hashable, tuple[float, Work]] = {}
         self._wake_at: float | None = None  # when the thread looks next; None if it has no job
         self._closed = False
 
@@ -58,9 +52,7 @@ class Timers:
             self.clear(key)
             if self._closed or moment == math.inf:
                 return
-            number = self._number_of[key] = next(self._numbers)
-            self._timers[number] = key, callback
-            heapq.heappush(self._moments, (moment, number))
+            self._timers[key] = moment, callback
             if self._wake_at is None:
                 self._wake_at = moment
                 self._pool.submit(self._run)
@@ -70,15 +62,12 @@ class Timers:
 
     def clear(self, key: Hashable) -> None:
         with self._changed:
-            if key in self._number_of:
-                del self._timers[self._number_of.pop(key)]
-            if len(self._moments) > 2 * len(self._timers) + 64:
-                self._moments = sorted(each for each in self._moments if each[1] in self._timers)
+            self._timers.pop(key, None)
 
     def close(self) -> None:
         """No timer fires after this."""
         with self._changed:
-            self._closed, self._number_of, self._timers = True, {}, {}
+            self._closed, self._timers = True, {}
             self._changed.notify()
         self._pool.join(1)
 
@@ -89,17 +78,14 @@ class Timers:
 
     def _wait_for_next(self) -> Callable[[], object] | None:
         with self._changed:
-            while self._moments:
-                moment, number = self._moments[0]
-                if number not in self._timers:
-                    heapq.heappop(self._moments)
-                elif moment > steady():
-                    self._wake_at = moment
-                    self._changed.wait(min(moment - steady(), _LONGEST_SLEEP))
-                else:
-                    key, callback = self._timers[number]
-                    self.clear(key)
-                    return callback
+            while self._timers:
+                # Nearly all are cleared before they fire, so a search costs less than a heap.
+                key = min(self._timers, key=lambda each: self._timers[each][0])
+                self._wake_at = self._timers[key][0]
+                if self._wake_at <= steady():
+                    return self._timers.pop(key)[1]
+                del key  # or it would stay in memory through the wait
+                self._changed.wait(min(self._wake_at - steady(), _LONGEST_SLEEP))
             self._wake_at = None
             return None
 

@@ -1,4 +1,9 @@
-"""The agent's files, and one operation's files and resources. Any thread may call."""
+"""The agent's files, one operation's files, and streaming them to and from presigned URLs.
+
+Those URLs never get a BeeOS credential. A transfer is up to three steps: ask Cloud for a URL, move
+the bytes, and tell Cloud. `_step` repeats one after a network fault, and `_transfer` begins all of
+them again after a refusal. All of it runs on the caller's thread, so there is no lock.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +17,8 @@ import os
 import re
 import shutil
 import tempfile
-import threading
 import uuid
+from functools import partial
 from typing import (
     IO,
     Any,
@@ -22,9 +27,9 @@ from typing import (
     Iterator,
     Mapping,
     NamedTuple,
-    NoReturn,
     Optional,
     Sequence,
+    TypeVar,
     Union,
     cast,
 )
@@ -37,7 +42,7 @@ from .._net.http import Response, api_error, is_packed
 from .._runtime import core_of
 from .._runtime.host import expand
 from .._runtime.threads import blocking
-from ..backoff import ONCE, PERSISTENT
+from ..backoff import ONCE
 from ..errors import ApiError, Cancelled, ConfigError, NetworkError, ProtocolError, is_transient
 from ..wire import _turns
 from ..wire._assumed import is_page
@@ -46,34 +51,23 @@ from ..wire._redact import Secretive
 from ..wire._routes import ROUTES, split_url
 from ..wire._types import FileRef, Presign, ResolvedFile, UploadedFile
 
-# Streaming to and from presigned URLs, which never get a BeeOS credential.
-#
-# A transfer is up to three steps: ask Cloud for a URL, move the bytes, and tell Cloud. Each step
-# makes a single attempt, and `run_steps` is the only loop that repeats them. All of it runs on the
-# caller's thread and shares nothing, so there is no lock.
-
-
 Place = Union[str, "os.PathLike[str]", IO[bytes]]
 Source = Union[Place, bytes, IO[str]]
 Progress = Callable[[int, Optional[int]], object]
+
+_T = TypeVar("_T")
 
 log = logging.getLogger("beeos.gateway")
 
 TIMEOUT = 3600.0
 _CHUNK = 256 << 10
-_MOST_REFUSALS = 5
+_AFTER_A_REFUSAL = backoff.BackoffPolicy(5, 50, 5_000, 2)
 # Those that mimetypes lacks, in some versions of Python or in all.
 _TYPES = {".webp": "image/webp", ".md": "text/markdown", ".gz": "application/gzip"}
 
 
 class _OwnFault(Exception):
     """Carries a failure of the file or the callback past the code that blames the network."""
-
-
-class Step(NamedTuple):
-    name: str  # as the transport's `on_retry` hears it
-    attempt: Callable[[], object]
-    repeatable: bool = True  # False for a route that is repeated only for a handler
 
 
 class Expected(NamedTuple):
@@ -141,45 +135,42 @@ def _rewind_if_at_end(file: Any) -> bool:
     return bool(size)  # files such as those in /proc only claim to be empty
 
 
-def run_steps(caller: Caller, *steps: Step) -> None:
-    """Run the steps in order. After a network fault, go on from the step that failed.
+def _transfer(caller: Caller, steps: Callable[[], _T]) -> _T:
+    """In a handler, a refusal begins the whole transfer again with a new URL.
 
-    A handler's transfer must outlast outages and proxies, so it gets two things more. Every step
-    is repeated, since a spare URL or a second confirmation costs nothing. And a refusal begins the
-    whole transfer again with a new URL, since the storage's answers look no different from a
-    proxy's.
+    That is because the storage's answers look no different from a proxy's.
     """
-    stop = caller.stop
-    pauses = PERSISTENT.delays()
-    position = refusals = 0
-    while position < len(steps):
-        try:
-            _run_step(caller, steps[position], stop)
-            position += 1
-        except _OwnFault as fault:
-            raise fault.args[0] from None
-        except (ApiError, ProtocolError) as error:
-            position, refusals = 0, refusals + 1
-            if error.transient or not caller.scope.detect_proxies or refusals == _MOST_REFUSALS:
-                raise
-            if stop.wait(next(pauses)):
-                raise Cancelled("stopped while waiting to retry") from error
+
+    def is_refusal(error: Exception) -> bool:
+        return isinstance(error, (ApiError, ProtocolError)) and not error.transient
+
+    policy = _AFTER_A_REFUSAL if caller.scope.detect_proxies else ONCE
+    try:
+        return backoff.retry(steps, policy, retryable=is_refusal, stop=caller.stop)
+    except _OwnFault as fault:
+        raise fault.args[0] from None
 
 
-def _run_step(caller: Caller, step: Step, stop: threading.Event) -> None:
-    """Each step has the whole of the retry policy to itself."""
+def _step(caller: Caller, name: str, attempt: Callable[[], _T], *, repeatable: bool = True) -> _T:
+    """Each step has the whole of the retry policy to itself.
+
+    A handler's must outlast outages, so there even one that is not `repeatable` is repeated: a
+    spare URL or a second confirmation costs nothing.
+    """
     http, for_handler = caller.http, caller.scope.detect_proxies
 
-    def before_retry(attempt: int, seconds: float, error: Exception) -> None:
+    def before_retry(count: int, seconds: float, error: Exception) -> None:
         if http.on_retry is not None:
-            http.on_retry(step.name, attempt, seconds, error)
+            http.on_retry(name, count, seconds, error)
         if for_handler:
-            caller.log_outage(attempt, seconds, error)
+            caller.log_outage(count, seconds, error)
 
-    policy = (caller.scope.retry or http.retry) if for_handler or step.repeatable else ONCE
+    policy = (caller.scope.retry or http.retry) if for_handler or repeatable else ONCE
     # From the storage, a 401 is a refusal like any other, and needs a new URL.
-    retryable = is_transient if step.name in ("upload", "download") else is_worth_repeating
-    backoff.retry(step.attempt, policy, retryable=retryable, on_retry=before_retry, stop=stop)
+    retryable = is_transient if name in ("upload", "download") else is_worth_repeating
+    return backoff.retry(
+        attempt, policy, retryable=retryable, on_retry=before_retry, stop=caller.stop
+    )
 
 
 class Upload:
@@ -236,7 +227,7 @@ class Upload:
 
 
 class Download:
-    """A file that is being filled, over any number of attempts. It ends as one answer's body."""
+    """A file that is being filled. Each attempt begins it anew, so it ends as one answer's body."""
 
     def __init__(
         self, caller: Caller, file: IO[bytes], progress: Progress | None, timeout: float
@@ -244,57 +235,42 @@ class Download:
         self._caller, self._file, self._timeout = caller, file, timeout
         self._progress = blocking(progress)
         self._start = file.tell() if hasattr(file, "seekable") and file.seekable() else None
-        self.written, self._hash = 0, hashlib.sha256()
+        self._written = 0
 
-    def fetch(self, url: str, expected: Expected) -> None:
+    def fetch(self, url: str, expected: Expected) -> int:
+        """Gives the file's size."""
         try:
-            if not self._get(url, expected):
-                # A cut looks like this body's end. Without a size, only a second answer can tell.
-                size = expected.size or self.written
-                is_whole = not expected.size and self._get(url, expected)
-                if not is_whole and self.written != size:
-                    raise NetworkError("download: the answer was cut short", transient=True)
+            is_whole = self._get(url, expected)
+            # A cut looks like this body's end. Without a size, only a second answer can tell.
+            size = expected.size or self._written
+            if not (is_whole or expected.size):
+                self._rewind()
+                is_whole = self._get(url, expected)
+            if not is_whole and self._written != size:
+                raise NetworkError("download: the answer was cut short", transient=True)
+            return self._written
         except BaseException:
-            self._take_back()
+            self._rewind()
             raise
 
     def _get(self, url: str, expected: Expected) -> bool:
         """Write one answer. False if nothing but the end of the connection marked its end."""
+        if self._written:
+            why = "download: it may have been cut short, and the destination cannot be rewound"
+            raise _OwnFault(ProtocolError(why))
         headers = {"Accept": "*/*"}
         with _request(self._caller, "download", "GET", url, headers, None, self._timeout) as answer:
             length, chunks = None if is_packed(answer) else core_of(answer).length, iter(answer)
             head = next(chunks, b"")
             if length is not None:  # before any of it is written, since a pipe cannot go back
                 _check_is_the_file(answer, head, length, expected)
-            for chunk in self._past_what_is_written(itertools.chain([head], chunks)):
+            for chunk in filter(None, itertools.chain([head], chunks)):
                 self._write(chunk)
                 if self._progress is not None:
-                    self._progress(self.written, length)
-            _check_is_the_file(answer, head, self.written, expected)
+                    self._progress(self._written, length)
+            _check_is_the_file(answer, head, self._written, expected)
         is_chunked = "chunked" in answer.headers.get("Transfer-Encoding", "").lower()
         return length is not None or is_chunked or is_packed(answer)
-
-    def _past_what_is_written(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """The rest of a body, once its beginning has proved the same as what the file holds."""
-        to_skip, skipped = self.written, hashlib.sha256()
-        for chunk in chunks:
-            if to_skip:
-                old, chunk = chunk[:to_skip], chunk[to_skip:]
-                skipped.update(old)
-                to_skip -= len(old)
-                if not to_skip and skipped.digest() != self._hash.digest():
-                    self._give_up_on_what_is_written()
-            if chunk:
-                yield chunk
-        if to_skip:
-            self._give_up_on_what_is_written()
-
-    def _give_up_on_what_is_written(self) -> NoReturn:
-        self._take_back()
-        if self.written:
-            why = "download: two answers differ, and the destination cannot be rewound"
-            raise _OwnFault(ProtocolError(why))
-        raise NetworkError("download: two answers differ", transient=True)
 
     def _write(self, chunk: bytes) -> None:
         while chunk:
@@ -303,16 +279,15 @@ class Download:
                 count = len(chunk)
             elif not count:
                 raise ConfigError("download to a file that blocks until it can be written")
-            self._hash.update(chunk[:count])
-            self.written += count
+            self._written += count
             chunk = chunk[count:]
 
-    def _take_back(self) -> None:
+    def _rewind(self) -> None:
         """Remove what was written, unless the file is one that cannot go back, such as a pipe."""
         if self._start is not None and self._file.tell() != self._start:
             with contextlib.suppress(OSError):
                 self._file.seek(self._start)
-                self.written, self._hash = 0, hashlib.sha256()
+                self._written = 0
                 self._file.truncate()
 
 
@@ -346,9 +321,8 @@ def download_url(
 ) -> int:
     expected = expected or Expected(None, guess_type(url.partition("?")[0]))
     with whole_or_nothing(destination) as file:
-        download = Download(caller, file, progress, timeout)
-        run_steps(caller, Step("download", lambda: download.fetch(url, expected)))
-    return download.written
+        fetch = partial(Download(caller, file, progress, timeout).fetch, url, expected)
+        return _transfer(caller, partial(_step, caller, "download", fetch))
 
 
 @contextlib.contextmanager
@@ -452,20 +426,17 @@ class Files(Group):
         name = file_name or os.path.basename(os.fsdecode(cast(str, path)))
         kind = mime_type or guess_type(name)
         once, headers = self._without_retries(), {"Content-Type": kind}
-        place = Secretive()  # Cloud's latest answer to presign
+        step = partial(_step, self._caller)
 
-        def presign() -> None:
-            place.update(once.presign(name, kind))
+        def steps() -> str:
+            place = step("agentFilePresign", lambda: once.presign(name, kind), repeatable=False)
+            step("upload", lambda: upload.send(place["uploadUrl"], headers))
+            step("agentFileConfirm", lambda: once.confirm(place["fileId"]), repeatable=False)
+            return place["fileId"]
 
         with opened(source) as file:
             upload = Upload(self._caller, file, progress, timeout)
-            run_steps(
-                self._caller,
-                Step("agentFilePresign", presign, repeatable=False),
-                Step("upload", lambda: upload.send(place["uploadUrl"], headers)),
-                Step("agentFileConfirm", lambda: once.confirm(place["fileId"]), repeatable=False),
-            )
-        file_id = place["fileId"]
+            file_id = _transfer(self._caller, steps)
         uri = f"beeos-file://{file_id}"
         return {"fileId": file_id, "uri": uri, "fileName": name, "mimeType": kind}
 
@@ -478,22 +449,20 @@ class Files(Group):
         timeout: float = TIMEOUT,
     ) -> int:
         """Fetch a file, and return its size. A path gets the whole file or is left as it was."""
-        found = Secretive()  # Cloud's latest answer to resolve
 
-        def resolve() -> None:
-            found.update(self._without_retries().resolve(file_id))
-
-        def fetch() -> None:
+        def steps() -> int:
+            resolve = partial(self._without_retries().resolve, file_id)
+            found: Any = _step(self._caller, "agentFileResolve", resolve)
             kind = _turns.file_type(found) or guess_type(_turns.file_name(found))
-            download.fetch(need(found, "downloadUrl", str), Expected(found.get("size"), kind))
+            url, expected = need(found, "downloadUrl", str), Expected(found.get("size"), kind)
+            return _step(self._caller, "download", partial(download.fetch, url, expected))
 
         with whole_or_nothing(destination) as file:
             download = Download(self._caller, file, progress, timeout)
-            run_steps(self._caller, Step("agentFileResolve", resolve), Step("download", fetch))
-        return download.written
+            return _transfer(self._caller, steps)
 
     def _without_retries(self) -> Files:
-        """For the steps of a transfer, which `run_steps` repeats."""
+        """For the steps of a transfer, which `_step` repeats."""
         return Files(Caller(self._caller.http, self._caller.scope._replace(retry=ONCE)))
 
 
@@ -545,7 +514,8 @@ class OperationFiles(Group):
             )
         with opened(source) as file:
             upload = Upload(self._caller, file, progress, timeout)
-            run_steps(self._caller, Step("upload", lambda: upload.send(url, dict(headers or {}))))
+            send = partial(upload.send, url, dict(headers or {}))
+            _transfer(self._caller, partial(_step, self._caller, "upload", send))
 
     def redeem(
         self, kind: Literal["skill", "mcp"], ref: str, body: Any, *, timeout: float = 120.0

@@ -1,7 +1,8 @@
 """What becomes of each delivery: it is run, refused, or reported from the journal.
 
 The `Dispatcher` decides, on the reader's thread, so it never waits for Cloud. A delivery whose
-grant needs a key that is not cached waits in `GrantKeys`, and is admitted by that one's thread.
+grant needs a key that is not cached keeps its place, and is admitted later by a reporter.
+
 The `Roster` then holds each operation until it ends, with its slot in its conversation's lane and
 its deadline, and drains them all at a stop.
 """
@@ -14,18 +15,17 @@ import math
 import threading
 from collections import deque
 from functools import partial
-from typing import Callable, Container, Hashable, Iterator, NamedTuple
+from typing import Callable, Container, Hashable, Iterator
 
-from .. import backoff, chat
+from .. import chat
 from .._net.caller import Caller, Scope
 from .._runtime import core_of
 from .._runtime.host import steady
 from .._runtime.scheduler import Slot
-from .._runtime.threads import Pool
-from ..backoff import PERSISTENT
+from ..backoff import PERSISTENT, RECONNECT
 from ..delivery._intake import RETURN_WITHIN, Ticket
 from ..errors import BeeOSError, GrantError, OperationError, ProtocolError, StateError
-from ..grants import KeyCache, Verifier
+from ..grants import Verifier
 from ..journal import Entry
 from ..wire import _assumed
 from ..wire._answers import Lease
@@ -47,6 +47,7 @@ OUTCOMES = ("succeeded", "failed", "cancelled", "expired", "outcome_unknown", "a
 MAX_WAIT = 30.0  # seconds for which a delivery waits for its grant's key
 
 _TRY_EVERY = 0.5
+_KEYS = "grant keys", None  # the lane in which they are fetched and waited for
 _LAST_REPORTS = 3.0  # seconds to report the operations that a stop cuts short
 _MAX_KEPT_SLOTS = 1_024
 
@@ -56,7 +57,8 @@ class Dispatcher:
         self._services, self._setup, self._roster, self._stops = services, setup, roster, stops
         self._grants = services.settings.grants
         self._verifier = Verifier(services.transport, strict=self._grants == "require")
-        self.grant_keys = GrantKeys(core_of(self._verifier.grant_keys), services.background)
+        self._keys, self._key_delays = core_of(self._verifier.grant_keys), RECONNECT.delays()
+        self.lacks_keys = False  # the last fetch failed
         self.prompt_rows: deque[str] = deque(maxlen=256)  # of those that were delivered last
 
     def receive(self, ticket: Ticket) -> None:
@@ -120,25 +122,43 @@ class Dispatcher:
             return OperationError("COMMAND_EXPIRED", message)
         return invocation.fault
 
+    def fetch_keys(self, delay: float = 0) -> None:
+        """In the background, and again until they are there."""
+        self._services.report_in(delay, _KEYS, _KEYS, self._try_for_keys)
+
+    def _try_for_keys(self) -> None:
+        try:
+            self._keys.current()
+        except GrantError as error:
+            is_news = not (self.lacks_keys or self._services.closed.is_set())
+            said = "not ready, as no grant can be checked (--grants off skips that check): %s"
+            log.log(logging.ERROR if is_news else logging.DEBUG, said, error)
+            self.lacks_keys = True
+            self.fetch_keys(next(self._key_delays))
+        else:
+            if self.lacks_keys:
+                log.info("the keys for grants are there now")
+            self.lacks_keys, self._key_delays = False, RECONNECT.delays()
+
     def _route_by_grant(self, operation: Operation, handler: Handler | None) -> None:
         grant = operation.ticket.delivery.get("executionGrant") if self._grants != "off" else None
-        kid = key_id(grant) if grant else None
-        if kid is None:
-            self._admit(operation, handler, grant, is_last_try=True)
+        kid, until = key_id(grant) if grant else None, steady() + MAX_WAIT
+        if kid is None or self._keys.cached(kid):
+            self._admit(operation, handler, grant, until)
         elif operation.invocation.method == CANCEL and self._grants == "verify":
             # A cancel must not wait, and this mode would take it with no grant at all.
-            grant = grant if self.grant_keys.has(kid) else None
-            self._admit(operation, handler, grant, is_last_try=True)
+            self._admit(operation, handler, None, until)
         else:
-            self.grant_keys.admit_when_there(kid, partial(self._admit, operation, handler, grant))
+            admit = partial(self._admit, operation, handler, grant, until)
+            self._services.reporters.submit(_KEYS, admit)
 
     def _admit(
-        self, operation: Operation, handler: Handler | None, grant: str | None, is_last_try: bool
-    ) -> bool:
-        """False if it must wait for its grant's key."""
+        self, operation: Operation, handler: Handler | None, grant: str | None, until: float
+    ) -> None:
+        """It waits for its grant's key `until` a moment of the steady clock."""
         ticket, invocation = operation.ticket, operation.invocation
         if operation.phase is not Phase.WAITING:
-            return True
+            return
         try:
             if grant:
                 self._verifier.verify_grant(grant, ticket.delivery["message"], ticket.lease)
@@ -147,11 +167,16 @@ class Dispatcher:
         except GrantError as error:
             if not error.transient:
                 _refuse(operation, OperationError("INVALID_EXECUTION_GRANT", f"bad grant: {error}"))
-            elif is_last_try:
+                return
+            self.fetch_keys()
+            if steady() < until:
+                again = partial(self._admit, operation, handler, grant, until)
+                self._services.report_in(_TRY_EVERY, (_KEYS, operation), _KEYS, again)
+            else:
                 operation.report.log.error("its grant cannot be checked: %s", error)
                 operation.explain(_NO_KEYS)
                 operation.fail("RUNTIME_EXECUTION_FAILED", "the keys for grants are out of reach")
-            return is_last_try or not error.transient
+            return
         except Exception:
             operation.release(Event.POSTPONE)  # or it would hold its conversation for ever
             raise
@@ -164,7 +189,6 @@ class Dispatcher:
                 handler = handler._replace(took_effect=found)
         if handler:
             self._roster.run(operation, handler)
-        return True
 
     def _set_aside(self, ticket: Ticket, error: ProtocolError) -> None:
         log.error("delivery %r cannot be answered; the journal keeps it: %s", ticket.id, error)
@@ -349,89 +373,3 @@ def _lane(invocation: Invocation) -> Hashable:
     if ordered and invocation.conversation_id:
         return invocation.conversation_id
     return "operation", invocation.operation_id
-
-
-# Is told whether this is the last try, and says whether the delivery's fate is decided.
-Admit = Callable[[bool], bool]
-
-
-class _Waiting(NamedTuple):
-    kid: str
-    admit: Admit
-    until: float
-
-
-class GrantKeys:
-    """Gets the keys that grants are checked with, and holds the deliveries that wait for them.
-
-    One background thread fetches: at the start, for as long as there are no keys, and whenever a
-    delivery needs one that is not cached. `_changed` guards the deliveries and the two flags below
-    them, and is never held during a fetch or a check.
-    """
-
-    def __init__(self, cache: KeyCache, background: Pool) -> None:
-        self._cache, self._background = cache, background
-        self.are_missing = False  # the last fetch failed
-        self._changed = threading.Condition()
-        self._waiting: list[_Waiting] = []
-        self._is_running = self._is_closed = False
-
-    def start(self) -> None:
-        with self._changed:
-            self._changed.notify()
-            if not self._is_running:
-                self._is_running = True
-                self._background.submit(self._run)
-
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
-
-    def has(self, kid: str) -> bool:
-        return self._cache.cached(kid) is not None
-
-    def admit_when_there(self, kid: str, admit: Admit) -> None:
-        """At once if the key is cached, unless earlier deliveries of that key still wait."""
-        with self._changed:
-            must_wait = not self.has(kid) or any(each.kid == kid for each in self._waiting)
-        if must_wait or not admit(False):
-            with self._changed:
-                self._waiting.append(_Waiting(kid, admit, steady() + MAX_WAIT))
-                self.start()
-
-    def _run(self) -> None:
-        delays = backoff.RECONNECT.delays()
-        while not self._is_closed:
-            self._fetch()
-            tried = self._waiting.copy()
-            decided = [each for each in tried if _try(each)]
-            with self._changed:
-                has_newcomers = len(self._waiting) > len(tried)
-                self._waiting = [each for each in self._waiting if each not in decided]
-                if not (self._waiting or self.are_missing):
-                    self._is_running = False
-                    return
-                if not (has_newcomers or self._is_closed):
-                    self._changed.wait(_TRY_EVERY if self._waiting else next(delays))
-
-    def _fetch(self) -> None:
-        try:
-            self._cache.current()
-        except GrantError as error:
-            is_news = not (self.are_missing or self._is_closed)
-            said = "not ready, as no grant can be checked (--grants off skips that check): %s"
-            log.log(logging.ERROR if is_news else logging.DEBUG, said, error)
-            self.are_missing = True
-        else:
-            if self.are_missing:
-                log.info("the keys for grants are there now")
-            self.are_missing = False
-
-
-def _try(waiting: _Waiting) -> bool:
-    try:
-        return waiting.admit(steady() >= waiting.until)
-    except Exception:  # the others must not wait behind it
-        log.exception("a delivery could not be admitted")
-        return True

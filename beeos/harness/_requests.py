@@ -20,7 +20,6 @@ from functools import partial
 from .. import chat
 from .._net.caller import Pinned, Scope, is_temporary
 from .._runtime.host import steady
-from .._runtime.threads import WatchedEvent
 from ..backoff import ONCE
 from ..chat._client import Answerer
 from ..delivery._intake import Ticket
@@ -45,7 +44,7 @@ class Requests:
         self, services: Services, keeper: Keeper, dispatcher: Dispatcher, handler: Handler | None
     ) -> None:
         self._services, self._keeper, self._dispatcher = services, keeper, dispatcher
-        self._handler, self._closed = handler, WatchedEvent()
+        self._handler, self._closed = handler, services.closed
         self._chat = chat.Client(services.transport, Scope(keeper, self._closed, ONCE, True))
         self._looked_since: float | None = None
         self._lock = threading.Lock()
@@ -64,9 +63,6 @@ class Requests:
             self._note_channel(entry.run["conversation_id"], entry.operation_id)
             if entry.state in ("received", "began", "finished"):
                 self._hold(entry.run, -math.inf)
-
-    def close(self) -> None:
-        self._closed.set()
 
     def on_row(self, row: Message) -> None:
         if self._handler and _turns.is_request(row, self._services.settings.instance_id):

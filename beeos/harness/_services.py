@@ -13,20 +13,13 @@ import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import (
-    Any,
-    Callable,
-    Hashable,
-    MutableMapping,
-    NamedTuple,
-    Sequence,
-)
+from typing import Any, Callable, Hashable, MutableMapping, NamedTuple, Sequence
 
 from .._net.http import Transport
 from .._runtime import core_of
 from .._runtime.host import steady
 from .._runtime.scheduler import Scheduler, Work
-from .._runtime.threads import Pool
+from .._runtime.threads import Pool, WatchedEvent
 from ..chat._history import History
 from ..errors import BeeOSError
 from ..journal import Journal
@@ -47,7 +40,8 @@ class Services:
     """A worker starts an operation, runs its handler and reports it.
 
     An outcome that is decided without a worker, such as a cancel, goes to a reporter. Each
-    conversation has one reporter at a time, however many of its reports are failing.
+    conversation has one reporter at a time, however many of its reports are failing. Reporters also
+    run the session's own errands, one try at a time, with a timer between two tries.
     """
 
     def __init__(
@@ -60,6 +54,7 @@ class Services:
     ) -> None:
         self.transport, self.http, self.settings = transport, core_of(transport), settings
         self.fail = fail  # stops the harness
+        self.closed = WatchedEvent()  # set at the end of the drain, when no more work is taken
         self.journal = Journal(settings.state_dir if settings.journal == "disk" else None)
         self.invoker = Invoker(settings.workers, wrappers)
         self.workers = Scheduler(
@@ -67,8 +62,6 @@ class Services:
         )
         self.reporters = Scheduler(256, name="reporter")
         self.timers, self.timings = self.workers.timers, Timings()
-        # For the session's own calls, which take a thread each: fetching keys, declaring agents.
-        self.background = Pool("background", 8)
         self.on_cancel = Pool("cancel-callback", 256)
         # Prompts and requests are read through different routes, which may not share cursors.
         self.conversations, self.channels = History(), History()
@@ -78,7 +71,7 @@ class Services:
     def keep_threads(self, ending: ExitStack) -> None:
         """Keep enough for one prompt to stream, end and be stopped, if the system refuses more."""
         # One sender has the reply, and one has `started` and the progress.
-        for pool, count in (self.http.senders, 2), (self.background, 1), (self.on_cancel, 1):
+        for pool, count in (self.http.senders, 2), (self.on_cancel, 1):
             ending.callback(pool.join, 2)
             pool.keep(count)
         ending.callback(self.invoker.close)

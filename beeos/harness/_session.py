@@ -69,7 +69,7 @@ class Session:
         self._roster = Roster(services, self._stops)
         self._dispatcher = Dispatcher(services, setup, self._roster, self._stops)
         self._requests = Requests(services, self._keeper, self._dispatcher, setup.request_handler)
-        self._declaration = Declaration(setup)
+        self._declaration = Declaration(setup, services)
         self._intake = Intake(
             setup.transport,
             setup.lease,
@@ -180,7 +180,7 @@ class Session:
             "realtime": setup.wants_realtime and self._realtime.heard_since is None,
             "terminal": setup.shell is not None and setup.terminal.state != "connected",
             "history": self._stops.is_refused,
-            "grant_keys": self._dispatcher.grant_keys.are_missing,
+            "grant_keys": self._dispatcher.lacks_keys,
             "agents": self._declaration.is_pending,
         }
         for name, is_there in setup.needs.copy().items():
@@ -215,21 +215,20 @@ class Session:
         if self._settings.relay:
             self._relay.listen()
             ending.callback(self._relay.close)
-        self._hold_lease()
-        self._declaration.say_if_none()
         self._services.keep_threads(ending)
-        ending.callback(self._declaration.stop.set)
         handlers = filter(None, [*setup.handlers.values(), setup.request_handler])
         self._services.invoker.prepare(handler.function for handler in handlers)
+        self._hold_lease()
+        ending.callback(self._services.closed.set)
+        self._declaration.say_if_none()
         self._requests.recover()
         self._open_sockets()  # they carry Stops during the drain
         ending.callback(setup.transport.close)  # ends needless calls, such as a fetch of keys
-        ending.callback(self._dispatcher.grant_keys.close)
         ending.callback(self._intake.close)  # sends the last acknowledgements
         ending.callback(self._drain)
         self._intake.start(self._fail)
         if self._settings.grants != "off":
-            self._dispatcher.grant_keys.start()
+            self._dispatcher.fetch_keys()
 
     def _hold_lease(self) -> None:
         methods, capabilities = list(self._setup.handlers), list(self._settings.capabilities)
@@ -268,7 +267,7 @@ class Session:
 
         self._intake.pause()  # what is held is still renewed
         self._roster.drain(self._settings.drain_timeout, others_are_busy)
-        self._requests.close()
+        self._services.closed.set()
         handlers = self._setup.handlers
         self._roster.cut_short([method for method in handlers if handlers[method].idempotent])
 
@@ -290,7 +289,7 @@ class Session:
             self.fatal = self.fatal or self._keeper.fatal
             self.ask_to_stop()
         self._requests.on_lease()
-        self._declaration.on_lease(self._services.background)
+        self._declaration.on_lease()
 
     def _look_after_folder(self) -> None:
         """After each heartbeat: write the folder again if it was deleted or replaced."""

@@ -10,15 +10,14 @@ from .. import backoff, chat, delivery, lease, realtime
 from .._net.caller import Caller, Scope
 from .._net.http import Transport
 from .._runtime import core_of
-from .._runtime.threads import Pool, WatchedEvent
 from ..backoff import ONCE
-from ..errors import Cancelled
+from ..errors import Cancelled, LeaseLost
 from ..keys import load_key
 from ..wire._agents import sync_body
 from ..wire._routes import PROMPT
 from ..wire._types import ConnectionState
 from ._invoker import Wrapper
-from ._services import Handler, log
+from ._services import Handler, Services, log
 from ._settings import Settings
 
 if TYPE_CHECKING:
@@ -110,15 +109,15 @@ class Declaration:
     """Tells Cloud which agents this instance has, so that users can address them.
 
     Cloud deactivates every agent that a sync leaves out, so nothing is sent unless the settings
-    name some. One background thread tries until Cloud has taken them, and it alone sets
-    `is_pending`, so there is no lock.
+    name some. One reporter at a time tries until Cloud has taken them, so there is no lock.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        self._keeper, self.stop = core_of(setup.lease), WatchedEvent()
-        scope = Scope(None, self.stop, ONCE, detect_proxies=True)
+    def __init__(self, setup: Setup, services: Services) -> None:
+        self._keeper, self._services = core_of(setup.lease), services
         # Not the gateway client, which a vendored copy may lack.
-        self._caller = Caller(core_of(setup.transport), scope)
+        self._caller = Caller(
+            services.http, Scope(None, services.closed, ONCE, detect_proxies=True)
+        )
         self._body = setup.settings.agent_sync
         if self._body is None and setup.settings.agents:
             self._body = sync_body(
@@ -129,6 +128,8 @@ class Declaration:
             )
         self.is_pending = self._body is not None
         self._has_begun = False
+        self._delays = backoff.RECONNECT.delays()
+        self._last_cause: object = None
         self._takes_prompts = PROMPT in setup.handlers
 
     def say_if_none(self) -> None:
@@ -139,28 +140,25 @@ class Declaration:
                 "Unless the instance has one already, give --agent-name NAME (agent_name=)"
             )
 
-    def on_lease(self, background: Pool) -> None:
-        """On the lease's thread."""
+    def on_lease(self) -> None:
+        """On the lease's thread. Cloud takes a sync only while there is a lease."""
         if self.is_pending and not self._has_begun and self._keeper.valid():
             self._has_begun = True
-            background.submit(self._keep_trying)
+            self._services.reporters.submit(self, self._declare)
 
-    def _keep_trying(self) -> None:
+    def _declare(self) -> None:
         """Even a refusal may pass, once the instance's owner has put something right."""
-        last_cause = None
-        for delay in backoff.RECONNECT.delays():
-            try:
-                if self._keeper.valid():  # Cloud takes a sync only while there is a lease
-                    self._caller.call("agentSync", body=self._body)
-                    self.is_pending = False
-                    log.info("the agent is declared to Cloud")
-                    return
-            except Cancelled:
-                pass
-            except Exception as error:  # a signer may raise anything
-                cause = type(error), getattr(error, "status", None)
-                level = logging.DEBUG if cause == last_cause else logging.ERROR
-                log.log(level, "the agent is not declared yet, so nobody can address it: %s", error)
-                last_cause, delay = cause, max(delay, getattr(error, "retry_after", None) or 0)
-            if self.stop.wait(delay):
-                return
+        try:
+            self._keeper.current()
+            self._caller.call("agentSync", body=self._body)
+        except Exception as error:  # a signer may raise anything
+            cause = type(error), getattr(error, "status", None)
+            is_news = cause != self._last_cause and not isinstance(error, (Cancelled, LeaseLost))
+            said = "the agent is not declared yet, so nobody can address it: %s"
+            log.log(logging.ERROR if is_news else logging.DEBUG, said, error)
+            delay = max(next(self._delays), getattr(error, "retry_after", None) or 0)
+            self._last_cause = cause
+            self._services.report_in(delay, self, self, self._declare)
+        else:
+            self.is_pending = False
+            log.info("the agent is declared to Cloud")

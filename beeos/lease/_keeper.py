@@ -66,7 +66,9 @@ class Keeper:
         self.starvation_listeners: list[Callable[..., object]] = []
         self.watchers: list[Callable[[], object]] = []  # our own, told on the lease thread
         self.chores: list[Callable[[], object]] = []  # for the disk, after each heartbeat
-        self._upkeep = Upkeep(self._do_chores)
+        self._upkeep = Pool("upkeep", 1)  # so that no heartbeat waits for the disk
+        self._chores_are_queued = False  # so that at most one round waits behind a slow one
+        self._identity_lock = threading.Lock()  # held while the identity's file is written
         self.acquired = 0  # how many leases have been held
         self._birthplace = Birthplace()
         self._changed = threading.Condition()
@@ -81,12 +83,13 @@ class Keeper:
             if self._birthplace.forked:
                 self._birthplace = Birthplace()
                 self._callbacks = CallbackQueue("lease")  # the old one's thread is the parent's
-                self._upkeep = Upkeep(self._do_chores)
+                self._upkeep, self._identity_lock = Pool("upkeep", 1), threading.Lock()
+                self._chores_are_queued = False
                 self._started, self._thread, self._held = False, None, None
             if self._started:
                 raise ConfigError("the lease client is already started")
             self._store.open()
-            self._upkeep.start()
+            self._upkeep.keep()
             self._started, self._stop, self.fatal = True, WatchedEvent(), None
             # A thread that outlasted its stop, in a slow signer, goes on to serve this start.
             self._thread = self._thread or spawn("lease", self._run)
@@ -155,7 +158,7 @@ class Keeper:
             log.exception("the lease thread failed")
             self.fatal = BeeOSError(f"the lease thread failed: {error!r}")
         finally:
-            self._upkeep.ask()
+            self._ask_for_chores()
             self._publish(None)
 
     def _acquire(self, stop: WatchedEvent, step: Step | None) -> Lease:
@@ -191,7 +194,7 @@ class Keeper:
     def _prepare(self, step: Step, count: int) -> None:
         """Do what a step asks before the next registration, or raise if there is to be none."""
         if step.action is Action.ROLL:
-            with self._upkeep.identity_lock:
+            with self._identity_lock:
                 self._store.roll(step.generation)
         elif step.action is Action.FENCED:
             if not self._fenced_retry or count > self._fenced_retry.max_attempts:
@@ -210,7 +213,7 @@ class Keeper:
 
     def _register(self, stop: WatchedEvent) -> Step:
         registrar, identity = self.registrar, self._store.identity
-        self._upkeep.ask()
+        self._ask_for_chores()
         answer = _answer(registrar.register, stop, identity)
         now, first = registrar.clock.now(), not self.acquired
         step = after_register(answer, identity, registrar.instance_id, now=now, first=first)
@@ -231,7 +234,7 @@ class Keeper:
             lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()
             expiry = steady() + lifetime
             self._publish((lease, expiry))
-            self._upkeep.ask()
+            self._ask_for_chores()
             delay = min(lease.heartbeat_interval_ms / 1000, lifetime / 2)
             self._sleep_until(stop, steady() + delay, earliest=steady() + min(0.25, delay / 4))
             step = self._renew(stop, lease, expiry)
@@ -259,9 +262,15 @@ class Keeper:
             self._sleep_until(stop, min(steady() + pause, expiry))
         return Step(Action.REGISTER, "it expired before a heartbeat got through")
 
+    def _ask_for_chores(self) -> None:
+        if not self._chores_are_queued:
+            self._chores_are_queued = True
+            self._upkeep.submit(self._do_chores)
+
     def _do_chores(self) -> None:
+        self._chores_are_queued = False
         call_each(list(self.chores))
-        with self._upkeep.identity_lock:
+        with self._identity_lock:
             self._restore_identity()
 
     def _restore_identity(self) -> None:
@@ -313,10 +322,9 @@ def _raise_if_stopped(stop: WatchedEvent) -> None:
         raise Cancelled("the lease client is stopping")
 
 
-# One registration or one heartbeat, which gives Cloud's JSON as it came.
-
-
 class Registrar:
+    """One registration or one heartbeat, which gives Cloud's JSON as it came."""
+
     def __init__(self, http: Http, instance_id: str, revision: str, digest: str) -> None:
         self._http, self.instance_id, self.clock = http, instance_id, http.clock
         self._offer: JsonObject = {
@@ -367,30 +375,3 @@ class Registrar:
 
         caller = Caller(self._http, Scope(None, stop, ONCE))  # the keeper has its own schedule
         return caller.call(f"runtime{purpose.title()}", *ids, build=build, timeout=timeout)
-
-
-# Looking after the state folder on a thread of its own, so that no heartbeat waits for the disk.
-#
-# The `lease` thread asks for a round, and the `upkeep` thread does it.
-
-
-class Upkeep:
-    def __init__(self, chore: Callable[[], object]) -> None:
-        self._chore, self._pool = chore, Pool("upkeep", 1)
-        self._is_queued = False  # so that at most one round waits behind a slow one
-        self.identity_lock = threading.Lock()  # held while the identity's file is written
-
-    def start(self) -> None:
-        self._pool.keep()
-
-    def ask(self) -> None:
-        if not self._is_queued:
-            self._is_queued = True
-            self._pool.submit(self._run)
-
-    def join(self, timeout: float) -> None:
-        self._pool.join(timeout)
-
-    def _run(self) -> None:
-        self._is_queued = False
-        self._chore()
