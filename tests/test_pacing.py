@@ -64,14 +64,15 @@ def test_an_interval_of_zero_waits_for_no_turn(cloud, new_client, monkeypatch):
 
 
 def test_first_texts_and_endings_go_ahead_of_middles(cloud, new_client, monkeypatch):
-    monkeypatch.setattr(_reply, "PATCHES_A_SECOND", 0.001)  # no middle has a turn
+    monkeypatch.setattr(_reply, "PATCHES_A_SECOND", 0.001)  # one middle has a turn, and no other
     client = new_client(0.001)
     replies = [client.stream(cloud.conversation_id) for _ in range(4)]
     for reply in replies:
         reply.write("first")
         reply.flush()
         reply.write(" middle")
-    assert [row["body"] for row in cloud.messages()] == ["first"] * 4
+    cloud.wait_until(lambda: "first middle" in [row["body"] for row in cloud.messages()])
+    assert sorted(row["body"] for row in cloud.messages())[:3] == ["first"] * 3
     for reply in replies:
         reply.complete()
     assert {row["body"] for row in cloud.messages()} == {"first middle"}

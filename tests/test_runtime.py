@@ -1,6 +1,7 @@
 """Pools, the scheduler and the callback queue, with no Cloud."""
 
 import contextvars
+import math
 import queue
 import threading
 import weakref
@@ -261,3 +262,13 @@ def test_work_steps_back_in_only_when_a_place_is_free(
         assert began == ["other"]
     gate.set()
     until(lambda: began == ([False, "other"] if threads_are_refused else ["other", True]))
+
+
+def test_only_the_first_in_line_has_a_moment_and_it_wakes_the_next():
+    turns, woken = threads.Turns(), []
+    first, second, third = (partial(woken.append, name) for name in "abc")
+    assert turns.ask(first) <= steady() and turns.ask(second) == turns.ask(third) == math.inf
+    turns.leave(second, 3600)  # it gives up its place, and uses no turn
+    assert not woken
+    turns.leave(first, 60)
+    assert woken == ["c"] and steady() + 50 < turns.ask(third) <= steady() + 60

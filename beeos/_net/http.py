@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from .. import backoff
 from .._runtime import Face
 from .._runtime.host import Birthplace, steady
-from .._runtime.threads import Pool, WatchedEvent, blocking, call_each, warn_if_on_event_loop
+from .._runtime.threads import Pool, Turns, WatchedEvent, blocking, call_each, warn_if_on_event_loop
 from ..backoff import ONCE, BackoffPolicy
 from ..errors import ApiError, BeeOSError, Cancelled, ConfigError, LimitError, NetworkError
 from ..keys import Key
@@ -310,7 +310,7 @@ class Http:
         self.closing = WatchedEvent()
         self._endpoints = {}
         self._senders: Pool = Pool("sender", _MAX_SENDERS)
-        self.streaming: set[object] = set()  # the replies that share the rate of patches now
+        self.turns = Turns()  # at the rate of patches, which all replies share
 
 
 class Transport(Face[Http]):

@@ -13,18 +13,19 @@ import functools
 import inspect
 import itertools
 import logging
+import math
 import os
 import sys
 import threading
 import time
 import traceback
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from concurrent.futures import Future
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, NoReturn, Sequence, TypeVar
 
 from ..errors import BeeOSError, ConfigError
-from .host import Birthplace
+from .host import Birthplace, steady
 
 log = logging.getLogger("beeos")
 
@@ -32,6 +33,7 @@ _T = TypeVar("_T")
 _F = TypeVar("_F")
 
 _IDLE_LIFETIME = 60.0  # seconds after which a pool's idle thread ends
+_CATCH_UP = 0.1  # seconds of turns that were missed, and may still be taken
 _MAX_FAILURES = 10  # in a minute
 
 # The threads that we started. A stop joins them, so none of them may wait for a stop to finish.
@@ -231,7 +233,8 @@ class Pool:
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._jobs: deque[Callable[[], object]] = deque()
-        self._threads: set[threading.Thread] = set()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # to join
+        self._count = 0  # threads, those that are starting included
         self._idle: list[threading.Lock] = []  # each idle thread sleeps until its own is released
         self._starting = 0  # threads that have yet to look for their first job
         self._joining = 0  # calls of `join` in progress
@@ -240,14 +243,14 @@ class Pool:
 
     @property
     def has_threads(self) -> bool:
-        return bool(self._threads)
+        return self._count > 0
 
     def keep(self, count: int = 1) -> None:
         """Keep so many threads until `join`, so that jobs still run if the system refuses more."""
         with self._lock:
             self._least, self._linger = count, True
-            while len(self._threads) < count:
-                self._add_thread()
+        while self._count < count:
+            self._add_thread()
 
     def submit(self, job: Callable[[], object]) -> None:
         with self._lock:
@@ -255,11 +258,13 @@ class Pool:
             self._jobs.append(job)
             if self._idle:
                 self._idle.pop().release()
-            elif len(self._threads) < self._size and len(self._jobs) > self._starting:
-                try:
-                    self._add_thread()
-                except RuntimeError as error:
-                    log.error("the %s pool stays at %d: %s", self._name, len(self._threads), error)
+                return
+            needs_thread = len(self._jobs) > self._starting
+        try:
+            if needs_thread:
+                self._add_thread()
+        except RuntimeError as error:
+            log.error("the %s pool stays at %d: %s", self._name, self._count, error)
 
     def begin(self, job: Callable[[], _T]) -> Future[_T]:
         """Start a job. Cancelling its future succeeds only if no thread has taken it."""
@@ -283,15 +288,26 @@ class Pool:
             self._least, self._linger = 0, False
             while self._idle:
                 self._idle.pop().release()
-            threads = self._threads.copy()
+            threads = list(self._threads)
         for thread in threads:
             join(thread, deadline - time.monotonic())
         with self._lock:
             self._joining -= 1
 
     def _add_thread(self) -> None:
-        self._threads.add(spawn(f"{self._name}-{next(self._numbers)}", self._serve))
-        self._starting += 1
+        """A start waits for the new thread, which in a crowd takes long, so the lock is let go."""
+        with self._lock:
+            if self._count >= self._size:
+                return
+            self._count, self._starting = self._count + 1, self._starting + 1
+        try:
+            thread = spawn(f"{self._name}-{next(self._numbers)}", self._serve)
+        except RuntimeError:
+            with self._lock:
+                self._count, self._starting = self._count - 1, self._starting - 1
+            raise
+        with self._lock:
+            self._threads.add(thread)
 
     def _serve(self) -> None:
         wake_up = threading.Lock()
@@ -310,9 +326,9 @@ class Pool:
         is_spare = False
         while not self._jobs:
             if self._joining or not self._linger or is_spare:
-                self._threads.remove(threading.current_thread())
+                self._count -= 1
                 return None
-            is_spare = not self._sleep(wake_up) and len(self._threads) > self._least
+            is_spare = not self._sleep(wake_up) and self._count > self._least
         return self._jobs.popleft()
 
     def _sleep(self, wake_up: threading.Lock) -> bool:
@@ -325,6 +341,37 @@ class Pool:
             return True
         self._idle.remove(wake_up)
         return False
+
+
+class Turns:
+    """Lets threads go on at a steady rate, in their order of arrival.
+
+    Only the first in line sleeps on a clock. If each did, they would all wake together after a
+    stall, and hundreds of threads that want the interpreter at once bring it to a halt.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._line: OrderedDict[Callable[[], object], None] = OrderedDict()
+        self._next_at = 0.0
+
+    def ask(self, wake: Callable[[], object]) -> float:
+        """Join the line, and give the turn's moment. It is infinite until `wake()` is called."""
+        with self._lock:
+            self._line.setdefault(wake)
+            return self._next_at if next(iter(self._line)) == wake else math.inf
+
+    def leave(self, wake: Callable[[], object], turn_takes: float) -> None:
+        """Call it under no lock, since it wakes the next in line."""
+        with self._lock:
+            is_first = next(iter(self._line), None) == wake
+            self._line.pop(wake, None)
+            if not is_first:
+                return
+            self._next_at = max(self._next_at, steady() - _CATCH_UP) + turn_takes
+            following = next(iter(self._line), None)
+        if following:
+            following()
 
 
 # Listeners

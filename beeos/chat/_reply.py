@@ -198,7 +198,7 @@ class Stream:
         self.ending = _assumed.ending_of(row) if row else None  # decided, maybe not yet sent
         self.ended = self.ending is not None  # Cloud has an ending, ours or not, or will take none
         self._has_sender = False
-        self._wake_at = -math.inf  # when the sender looks again by itself
+        self._parts_due = -math.inf  # if the sender sleeps until large parts are due
         self._flushed = self._draft.mark()  # what the latest flush waits for
         patience = math.inf if caller.scope.detect_proxies else _PATIENCE
         self._pace = Pace(self._http.patch_interval, patience)
@@ -267,7 +267,7 @@ class Stream:
         self._check_process()
         with self._lock:
             mark = self._flushed = self._draft.mark()
-            self._send_soon()
+            self._changed.notify_all()
             self._changed.wait_for(lambda: self._draft.has_stored(mark) or not self._has_sender)
             if self._error:
                 raise self._error
@@ -295,9 +295,9 @@ class Stream:
     # Sending, while the reply is open
 
     def _send_soon(self) -> None:
-        """Under the lock. Ask for a sender, or wake it if something is due before it looks."""
+        """Under the lock. Ask for a sender, or wake it if what is new cannot wait for its turn."""
         if self._has_sender:
-            if self._due() < self._wake_at:
+            if self._draft.is_urgent or self._draft.due < self._parts_due:
                 self._changed.notify_all()
         elif self._draft.changed and self._takes_patches:
             self._has_sender = True
@@ -314,8 +314,9 @@ class Stream:
             return pace.next_at
         if draft.is_urgent or not draft.has_stored(self._flushed):
             return -math.inf
-        fair_gap = len(self._http.streaming) / PATCHES_A_SECOND if pace.interval else 0
-        return max(pace.next_at, pace.passed_at + fair_gap, draft.due)
+        due = max(pace.next_at, draft.due)
+        is_in_line = pace.interval and draft.changed and due <= steady()
+        return self._http.turns.ask(self._wake) if is_in_line else due
 
     def _keep_sending(self) -> None:
         """The sender's loop. It ends at a turn with nothing to send, and a write starts another."""
@@ -324,27 +325,29 @@ class Stream:
                 while self._wait_until_due():
                     self._send_patch()
             except Exception as error:
+                failure = error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
                 with self._lock:
-                    self._error = (
-                        error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
-                    )
+                    self._error = failure
                     self.ended = isinstance(error, ReplyClosed)
                     self._dismiss_sender()
 
     def _wait_until_due(self) -> bool:
         """False if the sender is no longer needed."""
         stop = self._caller.stop
-        with stop.watched_by(self._wake), self._lock:
-            while self._takes_patches and (due := self._due()) > (now := steady()):
-                if stop.is_set() and self._pace.failures:
-                    raise Cancelled("stopped while waiting to retry")
-                self._wake_at = due
-                self._changed.wait(due - now)
-            self._wake_at = -math.inf
-            if self._takes_patches and (self._request or self._draft.changed):
-                return True
-            self._dismiss_sender()
-            return False
+        try:
+            with stop.watched_by(self._wake), self._lock:
+                while self._takes_patches and (wait := self._due() - steady()) > 0:
+                    if stop.is_set() and self._pace.failures:
+                        raise Cancelled("stopped while waiting to retry")
+                    self._parts_due = self._draft.due
+                    self._changed.wait(min(wait, threading.TIMEOUT_MAX))
+                self._parts_due = -math.inf
+                if self._takes_patches and (self._request or self._draft.changed):
+                    return True
+                self._dismiss_sender()
+                return False
+        finally:
+            self._http.turns.leave(self._wake, 1 / PATCHES_A_SECOND)
 
     def _send_patch(self) -> None:
         """One try: at the last patch again if that failed, and otherwise at a new one."""
@@ -360,7 +363,6 @@ class Stream:
             if self._request:
                 self._patch(self._request)
         except BeeOSError as error:
-            self._http.streaming.discard(self)  # one that is in trouble slows down no other
             with self._lock:
                 will_retry = is_worth_repeating(error) and self._pace.failed(error, steady())
             if will_retry:
@@ -368,14 +370,12 @@ class Stream:
             else:
                 self._refused(error)
         else:
-            self._http.streaming.add(self)
             with self._lock:
                 self._pace.passed(began, steady())
 
     def _dismiss_sender(self) -> None:
         """Under the lock."""
         self._has_sender = False
-        self._http.streaming.discard(self)
         self._changed.notify_all()
 
     def _wake(self) -> None:
@@ -529,14 +529,14 @@ class Pace:
         self._delays = PERSISTENT.delays()
         self._failing_since = math.inf
         self.failures = 0  # in a row
-        self.next_at = self.passed_at = -math.inf
+        self.next_at = -math.inf
 
     def passed(self, began: float, now: float) -> None:
         """A slow Cloud is given as long again before the next patch."""
         if self.failures:
             self._delays, self._failing_since, self.failures = PERSISTENT.delays(), math.inf, 0
         rested = now + min(now - began, _LONGEST_GAP) if self.interval else now
-        self.next_at, self.passed_at = max(began + self._gap, rested), began
+        self.next_at = max(began + self._gap, rested)
         self._gap = max(self.interval, self._gap * _RECOVERY)
 
     def failed(self, error: BeeOSError, now: float) -> bool:

@@ -28,15 +28,51 @@ class Client(HttpClient):
 
     def __init__(self, transport: Transport, leases: LeaseSource | None = None) -> None:
         super().__init__(transport, leases)
-        self.files = Files(self._core)
-        self.agents = Agents(self._core)
-        self.a2a = A2a(self._core)
-        self.channels = Channels(self._core)
-        self.events = Events(self._core)
-        self.bridge = Bridge(self._core)
-        self.tokens = Tokens(self._core)
-        self.connectors = Connectors(self._core)
-        self.automations = Automations(self._core)
+
+    @property
+    def files(self) -> Files:
+        """List, upload and download the agent's files."""
+        return Files(self._core)
+
+    @property
+    def agents(self) -> Agents:
+        """Read, change and declare agents."""
+        return Agents(self._core)
+
+    @property
+    def a2a(self) -> A2a:
+        """Find and call other agents."""
+        return A2a(self._core)
+
+    @property
+    def channels(self) -> Channels:
+        """Open channels."""
+        return Channels(self._core)
+
+    @property
+    def events(self) -> Events:
+        """Publish events."""
+        return Events(self._core)
+
+    @property
+    def bridge(self) -> Bridge:
+        """Find the terminal bridge."""
+        return Bridge(self._core)
+
+    @property
+    def tokens(self) -> Tokens:
+        """Mint canvas and messaging tokens."""
+        return Tokens(self._core)
+
+    @property
+    def connectors(self) -> Connectors:
+        """Call MCP connectors."""
+        return Connectors(self._core)
+
+    @property
+    def automations(self) -> Automations:
+        """Create and run automations."""
+        return Automations(self._core)
 
     def operation(self, operation_id: str, *, grant: str | None = None) -> OperationFiles:
         """One operation's files and runtime resources. A handler has this as `call.files`."""
@@ -101,8 +137,6 @@ class Client(HttpClient):
 
 
 class Agents(Group):
-    """Read, change and declare agents."""
-
     def get(self, agent_id: str) -> Any:
         """One agent, with its `version`."""
         return self._call("agentGet", agent_id)
@@ -122,8 +156,6 @@ class Agents(Group):
 
 
 class A2a(Group):
-    """Find and call other agents."""
-
     def ask(self, name: str, text: str, *, timeout: float = 60.0) -> str:
         """Send `text` once to the agent of exactly this name, and wait for the text of its answer.
 
@@ -174,8 +206,6 @@ class A2a(Group):
 
 
 class Channels(Group):
-    """Open channels."""
-
     def create(self, participants: Iterable[str], metadata: Mapping[str, str] | None = None) -> str:
         """Open a channel, and return its id."""
         body = {"participants": listed(participants), "metadata": dict(metadata or {})}
@@ -183,16 +213,12 @@ class Channels(Group):
 
 
 class Events(Group):
-    """Publish events."""
-
     def publish(self, type: str, data: Any) -> None:
         """Publish one event. It is never repeated."""
         self._call("agentEventPublish", body={"type": type, "data": data})
 
 
 class Bridge(Group):
-    """Find the terminal bridge."""
-
     def config(self, region: str | None = None) -> BridgeConfig:
         """The bridge's URL, for `region` if one is given."""
         answer = self._call("bridgeConfigGet", query={"region": region})
@@ -201,8 +227,6 @@ class Bridge(Group):
 
 
 class Tokens(Group):
-    """Mint canvas and messaging tokens."""
-
     def canvas(self) -> CanvasToken:
         """A token for the canvas relay, with the relay's URL."""
         return _answers.canvas_token(self._call("canvasTokenCreate", body={}))
@@ -213,8 +237,6 @@ class Tokens(Group):
 
 
 class Connectors(Group):
-    """Call MCP connectors."""
-
     def call(self, rpc: Mapping[str, Any], *, timeout: float = 60.0) -> Any:
         """One MCP JSON-RPC call that is answered in JSON. It is never repeated."""
         return self._call("agentConnectorMcp", body=rpc, timeout=timeout)
@@ -228,7 +250,7 @@ class Connectors(Group):
 
 
 class Automations(Group):
-    """Create and run automations. Answers come as Cloud sent them, often inside `data`."""
+    """Answers come as Cloud sent them, often inside `data`."""
 
     def list(self, query: Mapping[str, Any] | None = None) -> Any:
         """The automations, filtered by your own `query`."""
