@@ -1,12 +1,14 @@
 """Async handlers, on the harness's one loop."""
 
 import asyncio
+import contextvars
 import sys
 import threading
 
 import pytest
 
 from beeos import OperationError
+from beeos._runtime import threads
 from support import PATCH, PATIENCE, until
 
 
@@ -162,3 +164,48 @@ def test_a_task_is_cancelled_with_its_lease(cloud):
     cloud.wait_until(lambda: prompt.text)
     cloud.fence_lease()
     assert until(lambda: ended) == [True]
+
+
+def test_a_write_is_judged_by_its_own_prompt_whatever_task_makes_it(cloud):
+    contexts = []
+
+    def answer(prompt):
+        contexts.append(contextvars.copy_context())  # as a task that the first handler starts has
+        contexts[0].run(prompt.reply.write, prompt.text)
+        contexts[0].run(prompt.reply.flush)
+        contexts[0].run(prompt.history)
+        if prompt.text == "first":
+            prompt.cancelled.wait(PATIENCE)
+
+    cloud.serve(answer)
+    first = cloud.prompt("first")
+    cloud.wait_until(lambda: first.text)
+    cloud.press_stop(first)
+    first.wait()
+    second = cloud.prompt("second").wait()
+    assert (second.outcome, second.text) == ("succeeded", "second")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_with_no_new_threads_a_prompt_streams_ends_and_can_be_stopped(cloud, monkeypatch, is_async):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    def stall(prompt):
+        ended = threading.Event()
+        prompt.on_cancel(lambda: called.append(1) or ended.set())
+        prompt.reply.write("working")
+        prompt.progress("half")
+        return "" if prompt.text == "quick" else str(ended.wait(PATIENCE))
+
+    async def stall_async(prompt):
+        return await asyncio.get_running_loop().run_in_executor(None, stall, prompt)
+
+    called = []
+    cloud.serve(stall_async if is_async else stall).realtime.wait(PATIENCE)
+    monkeypatch.setattr(threads, "spawn", refuse)
+    prompt = cloud.prompt("slow")
+    cloud.wait_until(lambda: prompt.text and len(prompt.messages) == 2)
+    cloud.press_stop(prompt)
+    assert prompt.wait().outcome == "cancelled" and until(lambda: called)
+    assert cloud.prompt("quick").wait().text == "working"

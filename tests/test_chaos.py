@@ -27,6 +27,7 @@ def test_the_guarantees_hold():
         for fault in ("kill -9", "fence", "expiry", "duplicate", "outage", "takeover", "crowd")
     )
     assert all(f"Stop in a {kind}" in done.stdout for kind in ("drain", "takeover", "token outage"))
+    assert "'agent_reply':" in done.stdout
 
 
 def test_the_checker_notices_a_missed_stop(tmp_path):

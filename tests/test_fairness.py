@@ -63,3 +63,22 @@ def test_a_slow_start_waits_for_a_worker_again(cloud, gate, stopped):
     slow.wait()
     assert ran == (["other"] if stopped else ["other", "slow"])
     assert len(cloud.requests(APPEND)) <= 4
+
+
+def test_a_second_look_for_a_stop_steps_aside_too(cloud, gate):
+    ran, rows = [], "runtimeConversationMessagesList"
+    slow = sicken(cloud, RUN_START, status=503)
+    harness = cloud.serve(
+        lambda p: ran.append(p.text) or str(gate.wait(PATIENCE)), workers=1, realtime=False
+    )
+    sick = cloud.prompt("sick", conversation_id="sick")
+    cloud.prompt("first")
+    until(lambda: ran)
+    slow.clear()
+    until(lambda: session(harness)._services.workers._returning)
+    failing = sicken(cloud, rows, status=503)
+    gate.set()
+    cloud.prompt("second").wait()
+    assert ran == ["first", "second"]
+    failing.clear()
+    assert sick.wait().outcome == "succeeded"

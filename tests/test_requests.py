@@ -1,12 +1,18 @@
 """Other agents' requests, as work of the harness."""
 
+import contextlib
+import math
+import shutil
+import sqlite3
+import sys
 import threading
+import time
 
 import pytest
 
-from beeos import Harness, OperationError
+from beeos import Harness, OperationError, journal
 from beeos.errors import ConfigError
-from support import PATIENCE, until
+from support import PATIENCE, TESTDATA, session, until
 
 
 @pytest.fixture
@@ -117,3 +123,171 @@ def test_a_stop_drains_a_listener_that_is_answering(cloud, harness):
 def test_requests_need_the_socket(cloud):
     with pytest.raises(ConfigError, match="realtime"):
         Harness(**cloud.settings, realtime=False).on_request(print)
+
+
+SEND, LIST, TOKEN = (
+    "conversationMessageSend",
+    "conversationMessagesList",
+    "runtimeRealtimeTokenCreate",
+)
+
+
+def test_its_answer_has_the_parts_and_all_the_text(cloud, serve):
+    source = {"type": "source", "url": "https://example.com"}
+    serve(lambda request: ["It is ", {"type": "text", "text": "not "}, source, "so."])
+    content = {"text": "It is not so.", "parts": [source]}
+    assert answer_to(cloud, cloud.ask("hi")) == ("agent_reply", content)
+
+
+def test_an_endless_answer_meets_the_size_limit(cloud, serve):
+    serve(lambda request: iter(lambda: "x" * 1_000_000, None))
+    assert answer_to(cloud, cloud.ask("hi")) == (
+        "agent_reply_error",
+        {"error": "the handler failed"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("reason", "said"), [("deadline", "the deadline passed"), ("user", "the request was cancelled")]
+)
+def test_a_deadline_or_a_stop_cancels_it(cloud, serve, reason, said):
+    seen, ended = [], threading.Event()
+
+    def wait(request):
+        seen.append(request)
+        request.on_cancel(ended.set)
+        ended.wait(PATIENCE)
+
+    timeout = 3 if reason == "deadline" else 3600
+    serve(wait, request_timeout=timeout)
+    asked = cloud.ask("hi")
+    (request,) = until(lambda: seen)
+    assert request.deadline == pytest.approx(time.time() + timeout, abs=3)
+    if reason == "user":
+        cloud.press_stop(asked)
+    assert answer_to(cloud, asked) == ("agent_reply_error", {"error": said})
+    assert ended.wait(PATIENCE) and request.cancel_reason == reason
+
+
+def test_its_gateway_takes_the_answers_that_a_prompts_takes(cloud, serve):
+    cloud.inject("automationList", status=200, body=b"[1]")
+    serve(lambda request: str(request.gateway.automations.list()))
+    assert answer_to(cloud, cloud.ask("hi"))[1] == {"text": "[1]"}
+
+
+@pytest.mark.parametrize("step", [LIST, SEND])
+def test_a_proxy_costs_it_nothing(cloud, serve, step):
+    ran = []
+    serve(lambda request: ran.append(1) or "yes")
+    cloud.proxy_page(step, 403, times=3)
+    assert (answer_to(cloud, cloud.ask("hi"))[1], ran) == ({"text": "yes"}, [1])
+
+
+def test_an_answer_that_cloud_refuses_is_kept_as_abandoned(cloud, serve):
+    harness = serve(lambda request: "yes")
+    cloud.inject(SEND, status=410, code="conversation_closed", times=math.inf)
+    cloud.ask("hi")
+    until(lambda: harness.stats()["operations_total"]["abandoned"])
+    assert [entry.state for entry in journal.unsettled(cloud.state_dir)] == ["refused"]
+
+
+@pytest.mark.cloud(realtime_history=False)
+def test_a_follow_up_in_a_gap_is_found_and_its_stop_too(cloud, serve):
+    ran = []
+    serve(lambda request: ran.append(request.text) or request.text)
+    answer_to(cloud, cloud.ask("one", conversation_id="known"))
+    outage = cloud.inject(TOKEN, status=503, times=math.inf)
+    cloud.drop_socket("realtime")
+    missed, stopped = (cloud.ask(text, conversation_id="known") for text in ("two", "three"))
+    cloud.press_stop(stopped)
+    outage.clear()
+    assert answer_to(cloud, missed)[1] == {"text": "two"}
+    assert answer_to(cloud, stopped)[0] == "agent_reply_error" and ran == ["one", "two"]
+
+
+def test_a_lost_lease_cuts_it_short_and_one_that_waited_runs(cloud, serve):
+    ran = []
+
+    def wait(request):
+        ran.append(request.text)
+        return request.text if ran[1:] else str(request.cancelled.wait(PATIENCE))
+
+    harness = serve(wait, workers=1)
+    running = cloud.ask("running")
+    until(lambda: ran)
+    waiting = cloud.ask("waiting")
+    until(lambda: harness.stats()["operations_held"] == 2)
+    cloud.fence_lease()
+    harness.lease._core.heartbeat_soon()
+    assert "cut short" in answer_to(cloud, running)[1]["error"]
+    assert answer_to(cloud, waiting)[1] == {"text": "waiting"} and ran == ["running", "waiting"]
+
+
+CRASHING = """
+import time
+from beeos import Harness
+harness = Harness.from_env(workers=1)
+harness.on_request(lambda request: request.text if request.text == "done" else time.sleep(99))
+harness.run()
+"""
+
+
+@pytest.mark.cloud(realtime_history=False)
+def test_after_a_crash_each_gets_its_one_answer(cloud, serve, spawn):
+    def states():
+        return [entry.state for entry in journal.unsettled(cloud.state_dir)]
+
+    process = spawn("-c", CRASHING, program=[sys.executable])
+    cloud.wait_until(lambda: cloud._realtime.connections)
+    outage = cloud.inject(SEND, status=503, times=math.inf)
+    done = cloud.ask("done", conversation_id="known")
+    until(lambda: outage.hits)
+    running = cloud.ask("running")
+    until(lambda: states() == ["finished", "began"])
+    waiting = cloud.ask("waiting")
+    log = cloud.state_dir / "journal.sqlite3"
+    with contextlib.closing(sqlite3.connect(log)) as db:
+        until(lambda: db.execute("SELECT count(*) FROM operations").fetchall() == [(3,)])
+    process.kill()
+    process.wait()
+    cloud.expire_lease()
+    outage.clear()
+    later, ran = cloud.ask("later", conversation_id="known"), []
+    serve(lambda request: ran.append(request.text) or request.text)
+    assert "cut short" in answer_to(cloud, running)[1]["error"]
+    texts = [answer_to(cloud, each)[1]["text"] for each in (done, waiting, later)]
+    assert texts == ["done", "waiting", "later"] and sorted(ran) == ["later", "waiting"]
+    until(lambda: not states())
+
+
+@pytest.mark.parametrize("gone", ["cleared", "deleted"])
+def test_a_prompt_whose_conversation_is_gone_is_no_request(cloud, serve, gone):
+    ran = []
+    harness = serve(ran.append)
+    cloud.add_turn("user", "pay the invoice")
+    (row,) = cloud.messages()
+    cloud.clear() if gone == "cleared" else cloud._chat.conversations.clear()
+    cloud.publish(row)
+    until(lambda: cloud.requests(LIST) and not session(harness)._requests._held)
+    assert harness.chat.request(row) is None and not ran and not cloud.requests(SEND)
+
+
+def test_it_needs_no_grant(cloud, serve):
+    serve(lambda request: "yes", grants="require")
+    assert answer_to(cloud, cloud.ask("hi"))[1] == {"text": "yes"}
+
+
+def test_the_requests_in_a_stored_journal_are_taken_up(cloud, serve):
+    rows = {}
+    for state in ("settled", "received", "began", "finished"):
+        with cloud._world.changed:
+            given = {"type": "agent_request", "content": {"message": state}}
+            channel = cloud._chat.open(f"channel-{state}")
+            rows[state] = cloud._chat.add(channel, state, "other", given, announce=False).row
+    cloud.state_dir.mkdir()
+    shutil.copy(TESTDATA / "journal" / "v1-requests.sqlite3", cloud.state_dir / journal.FILE_NAME)
+    serve(lambda request: request.text.upper())
+    assert answer_to(cloud, rows["received"])[1] == {"text": "RECEIVED"}
+    assert "cut short" in answer_to(cloud, rows["began"])[1]["error"]
+    assert answer_to(cloud, rows["finished"])[1] == {"text": "héllo 🐝"}
+    assert not cloud.answers(rows["settled"])

@@ -117,6 +117,15 @@ def test_a_chain_of_agents_needs_only_one_worker(cloud, serve):
     assert [each.wait().text for each in prompts] == [f"ABC{n}" for n in range(8)]
 
 
+def test_a_handler_that_asks_from_a_thread_of_its_own_steps_aside(cloud, serve):
+    def ask(prompt):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(prompt.gateway.a2a.ask, "B", "hi").result()
+
+    serve(ask, name_of, workers=1)
+    assert cloud.prompt("hi").wait().text == "B"
+
+
 def test_a_task_has_both_shapes(serve):
     a2a = serve(on_request=lambda request: request.text.upper()).gateway.a2a
     (agent,) = a2a.discover("B")["agents"]

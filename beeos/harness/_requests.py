@@ -59,7 +59,7 @@ class Requests:
 
     def recover(self) -> None:
         """Take up where the last process on this journal left off."""
-        for entry in self._services.journal.requests(MAX_CHANNELS) if self._handler else ():
+        for entry in self._services.journal.requests(4 * MAX_CHANNELS) if self._handler else ():
             self._note_channel(entry.run["conversation_id"], entry.operation_id)
             if entry.state in ("received", "began", "finished"):
                 self._hold(entry.run, -math.inf)

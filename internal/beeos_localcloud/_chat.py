@@ -93,9 +93,11 @@ class Chat:
             self.on_created(message.row)
         return message
 
-    def ask(self, text: str, sender: str, agent_id: str | None) -> Json:
-        """Another agent's request, in a channel of its own."""
-        channel = self.open(new_id(), [sender, self._world.instance_id])
+    def ask(
+        self, text: str, sender: str, agent_id: str | None, channel_id: str | None = None
+    ) -> Json:
+        """Another agent's request, in a channel of its own unless one is named."""
+        channel = self.open(channel_id or new_id(), [sender, self._world.instance_id])
         content = {"message": text, "channel_id": channel.fields["id"]}
         metadata = {"protocol": "a2a", **({"target_agent_id": agent_id} if agent_id else {})}
         given = {"type": "agent_request", "content": {**content, "metadata": metadata}}
@@ -103,7 +105,8 @@ class Chat:
 
     def answers(self, row: Json) -> list[Json]:
         messages = self.conversations[row["conversation_id"]].messages.values()
-        return [each.row for each in messages if each.fields.get("reply_to") == row["id"]]
+        replies = [each.row for each in messages if each.fields.get("reply_to") == row["id"]]
+        return [each for each in replies if each["type"] != "chat_cancel"]
 
     @leased("runtimeConversationSync", "POST /conversations")
     def sync(self, request: Request) -> Json:

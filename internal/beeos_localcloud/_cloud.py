@@ -243,11 +243,15 @@ class LocalCloud:
             "session/cancel", {"conversationId": prompt.params["conversationId"], **target}
         )
 
-    def press_stop(self, prompt: Operation) -> None:
-        """Cancel a prompt as the Stop button does, with a row on the realtime socket."""
-        row = {"type": "chat_cancel", "reply_to": prompt.params["taskRequestMessageId"]}
+    def press_stop(self, prompt: Operation | Json) -> None:
+        """Cancel a prompt or a request as the Stop button does, with a row on the socket."""
+        if isinstance(prompt, Operation):
+            target, place = prompt.params["taskRequestMessageId"], prompt.params["conversationId"]
+        else:
+            target, place = prompt["id"], prompt["conversation_id"]
+        row = {"type": "chat_cancel", "reply_to": target}
         with self._world.changed:
-            conversation = self._chat.open(prompt.params["conversationId"])
+            conversation = self._chat.open(place)
             self._chat.add(conversation, new_id(), "user", {**row, "content": None, "state": ""})
 
     def clear(self, conversation_id: str | None = None) -> None:
@@ -255,10 +259,20 @@ class LocalCloud:
         with self._world.changed:
             self._chat.open(conversation_id or self.conversation_id).start_afresh()
 
-    def ask(self, text: str, *, sender: str = "agent:other", agent: str | None = None) -> Json:
-        """Send a request as another agent would, and return its row for `answers`."""
+    def ask(
+        self,
+        text: str,
+        *,
+        sender: str = "agent:other",
+        agent: str | None = None,
+        conversation_id: str | None = None,
+    ) -> Json:
+        """Send a request as another agent would, and return its row for `answers`.
+
+        It opens a channel of its own, unless `conversation_id` names one.
+        """
         with self._world.changed:
-            return self._chat.ask(text, sender, self._addressed(agent))
+            return self._chat.ask(text, sender, self._addressed(agent), conversation_id)
 
     def answers(self, request: Json) -> list[Json]:
         with self._world.changed:

@@ -19,6 +19,7 @@ from beeos._command import holder
 from beeos_localcloud import Operation
 from beeos_localcloud._testbed import Testbed
 
+from .asking import Requests
 from .checker import file_for, stop_violations, violations, wait_for_stop
 from .stops import GAPS, Stops
 from .unfairness import KINDS, WORKERS, Unfairness
@@ -62,6 +63,8 @@ class Storm:
         self.has_finished = False
         self.unfairness = Unfairness(cloud, self.operations, args.bound)
         self.stops = Stops(cloud, self.operations, args.bound, self._random)
+        self.requests = Requests(cloud, self._random)
+        self.losses: list[float] = []  # when the lease or the process was taken away
         self.outages: list[tuple[float, float]] = []  # from when to when no reply could be ended
         self._to_come: list[str] = []
         self._standby: subprocess.Popen[bytes] | None = None
@@ -96,6 +99,7 @@ class Storm:
                         self._hardship(kind, number)
                 self.stops.press_planned()
                 self._drain()
+                _poll(self.requests.are_answered)
                 self.has_finished = True
         finally:
             for process in filter(None, (self._standby, self._runner)):
@@ -116,6 +120,9 @@ class Storm:
     def _send(self) -> None:
         cloud, pick = self._cloud, self._random
         pause = pick.choices([0, 0.002, 0.02, 0.15], [70, 20, 8, 2])[0]
+        if pick.random() < 0.1:
+            self.requests.send(pause)
+            return
         if pick.random() < 0.6:
             size = pick.choices([0, 50_000], [99, 1])[0]
             extra = pick.choices(["plain", "history", "file"], [85, 10, 5])[0]
@@ -147,6 +154,7 @@ class Storm:
         if not may_kill:
             self.usage.sample(self._runner.pid)
         if kind in ("fence", "expiry"):
+            self.losses.append(time.monotonic())
             self._cloud.fence_lease() if kind == "fence" else self._cloud.expire_lease()
             self.stops.press_planned(0.3)
         else:
@@ -177,6 +185,7 @@ class Storm:
         elif kind == "kill -9" and self._standby:
             _kill(self._standby)
             self._standby = None
+        self.losses.append(time.monotonic())
         self._runner.terminate() if kind == "drain" else _kill(self._runner)
         yield
         _poll(lambda: self._runner.poll() is not None)
@@ -292,7 +301,12 @@ def main() -> int:
             starts = _read_starts(folder / "starts")
             stops, waits = storm.stops.pressed, [0.0]
             found = [*violations(cloud, storm.operations, starts, stops), *storm.usage.violations()]
-            found += storm.unfairness.violations
+            found += [
+                *storm.unfairness.violations,
+                *storm.requests.violations(starts, storm.losses),
+            ]
+            asked = storm.requests.asked
+            answers = Counter(row["type"] for each in asked for row in cloud.answers(each.row))
             for prompt in (each for each in storm.operations if each.id in stops):
                 stopped = stops[prompt.id]
                 waits.append(wait_for_stop(prompt, stopped, storm.outages))
@@ -300,8 +314,10 @@ def main() -> int:
         log = (folder / "log").read_text()
     found += [("no crash", log[log.index("Traceback") :][:6000])] if "Traceback" in log else []
     found += [("no stall", "the run ended early")] * (not storm.has_finished)
-    print(f"seed {args.seed}: {len(storm.operations)} operations, {time.monotonic() - began:.0f} s")
+    count = len(storm.operations) + len(asked)
+    print(f"seed {args.seed}: {count} operations, {time.monotonic() - began:.0f} s")
     print("outcomes:", dict(Counter(operation.outcome for operation in storm.operations)))
+    print(f"of which {len(asked)} are requests, answered with:", dict(answers))
     print("faults:", {**{k: fault.hits for k, fault in storm.faults.items()}, **storm.upheavals})
     print("seconds that witnesses waited:", storm.unfairness.waits)
     late = max((at - stops[name] for name in stops for at in starts[name]), default=0)

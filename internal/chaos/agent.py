@@ -107,6 +107,19 @@ async def _to_thread(function: Callable[..., Any], *args: Any) -> Any:
     return await asyncio.get_running_loop().run_in_executor(None, work)
 
 
+def serve(request: Any) -> Iterator[Any]:
+    _begin(request)
+    yield request.text
+    time.sleep(float(request.text.split()[0]))
+    yield {"type": "text", "text": " é🐝"}
+    yield {"type": "source", "url": request.text}
+    yield " done"
+
+
+if _TAKES_ASYNC:
+    harness.on_request(serve)
+
+
 @harness.on("cron/run")
 @harness.on("models/list", idempotent=True)
 def echo(call: Call) -> Any:

@@ -31,6 +31,8 @@ def violations(
             for guarantee, problem in _of_parts(cloud, operation, before):
                 yield guarantee, f"{operation.id}: {problem}"
             before.append(operation)
+            if starts.get(operation.params["taskRequestMessageId"]):
+                yield "one start", f"{operation.id} also ran as a request"
         # Only a cancel, a deadline or a second delivery after a loss excuses an unfinished handler.
         excused = {
             "cancelled": operation.params.get("taskRequestMessageId") in cancelled
