@@ -103,7 +103,7 @@ class EventLoop:
         self._is_closing = True
         self._loop.call_soon_threadsafe(self._loop.stop)
         join(self._thread, 2 * _LAST_UNWINDING + 1)
-        self._helpers.join(0)
+        self._helpers.join(_LAST_UNWINDING)
 
     def _run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
         job = partial(func, *args)
