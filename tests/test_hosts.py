@@ -65,6 +65,27 @@ def test_off_linux_a_look_neither_takes_nor_drops_the_lock(tmp_path, monkeypatch
     assert journal.holder(tmp_path) is None and not seen_from_outside()
 
 
+LOOKER = """
+import pathlib, sys
+from beeos import journal
+sys.platform = sys.argv[2]
+while True:
+    journal.holder(pathlib.Path(sys.argv[1]))
+    print(flush=True)
+"""
+
+
+def test_no_start_is_refused_because_another_process_is_looking(tmp_path, spawn, monkeypatch):
+    platform = "darwin" if sys.platform == "linux" else sys.platform
+    journal.claim(tmp_path).close()
+    words = "-c", LOOKER, str(tmp_path), platform
+    looker = spawn(*words, program=[sys.executable], stdout=subprocess.PIPE)
+    monkeypatch.setattr(sys, "platform", platform)
+    for _ in range(300):
+        assert looker.stdout.read1()
+        journal.claim(tmp_path).close()
+
+
 @pytest.mark.parametrize("library", ["websockets", "cryptography"])
 @pytest.mark.parametrize("error", ["ImportError", "AttributeError", "BaseException"])
 def test_a_broken_optional_library_counts_as_missing(tmp_path, library, error):
