@@ -272,6 +272,28 @@ def test_a_prompt_whose_conversation_is_gone_is_no_request(cloud, serve, gone):
     assert harness.chat.request(row) is None and not ran and not cloud.requests(SEND)
 
 
+def test_one_whose_deadline_passes_with_no_lease_still_gets_its_failure(cloud, serve):
+    harness = serve(lambda request: str(request.cancelled.wait(PATIENCE)), request_timeout=1.5)
+    asked = cloud.ask("hi")
+    until(lambda: harness.stats()["handlers_running"])
+    cloud.fence_lease(3)
+    harness.lease._core.heartbeat_soon()
+    assert answer_to(cloud, asked)[0] == "agent_reply_error"
+
+
+@pytest.mark.parametrize(("how", "outcome"), [("answer", "succeeded"), ("fail", "failed")])
+def test_an_early_answer_is_the_outcome_and_must_be_text(cloud, serve, how, outcome):
+    def early(request):
+        with pytest.raises(TypeError):
+            getattr(request, how)(123)
+        getattr(request, how)("said")
+        raise OperationError("COMMAND_EXPIRED")
+
+    harness = serve(early)
+    assert list(answer_to(cloud, cloud.ask("hi"))[1].values()) == ["said"]
+    until(lambda: harness.stats()["operations_total"][outcome])
+
+
 def test_it_needs_no_grant(cloud, serve):
     serve(lambda request: "yes", grants="require")
     assert answer_to(cloud, cloud.ask("hi"))[1] == {"text": "yes"}

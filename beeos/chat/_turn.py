@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from ..gateway import Client as GatewayClient
     from ..gateway._files import Progress
 
-# A file that came with a message.
-
 
 MAX_READ = 32 << 20
 # On Windows these name a device, in any folder and with any suffix.
@@ -198,9 +196,6 @@ def _content(text: str, attachments: Sequence[Attachment]) -> str:
     return utf8("\n".join(lines)).decode()  # a model's client cannot send a lone surrogate
 
 
-# Which of the instance's agents is addressed.
-
-
 _REMEMBERED = 1_024
 _WHILE_A_PAGE_MAY_PASS = persistent_for(3)
 
@@ -242,9 +237,6 @@ class Agent:
         if len(names) < _REMEMBERED:
             names[id] = name
         return name
-
-
-# A request from another agent, which comes as a message row and has no reply opened for it.
 
 
 class Request(Turn):
@@ -292,10 +284,16 @@ class Request(Turn):
 
     def answer(self, text: str) -> Message | None:
         """Send the answer, and wait for Cloud. Gives None if the request has one by now."""
-        return self._send("agent_reply", {"text": text})
+        return self._send("agent_reply", {"text": _checked_text(text)})
 
     def fail(self, error: str) -> Message | None:
         """As `answer`, but tells the sender that no answer will come."""
-        row = self._send("agent_reply_error", {"error": error})
+        row = self._send("agent_reply_error", {"error": _checked_text(error)})
         self.has_failed |= row is not None
         return row
+
+
+def _checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"an answer or a failure is str, not {type(text).__name__}")
+    return text

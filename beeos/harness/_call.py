@@ -6,6 +6,7 @@ Any thread may use a call. Its only lock is in `on_cancel`, and picks who runs t
 from __future__ import annotations
 
 import threading
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from .. import chat
@@ -147,6 +148,6 @@ class Request(Call, chat.Request):
 
     def __init__(self, report: RequestReport, scope: Scope) -> None:
         Call.__init__(self, report, scope)
-        send = report.answerer(self._caller.scope).send
+        send = partial(report.answer_early, self._caller.scope)
         row, transport = report.invocation.row, self._services.transport
         chat.Request.__init__(self, row, transport, self._caller, send)

@@ -311,15 +311,13 @@ class Operation:
             self.current()
             if not isinstance(piece, dict):
                 draft.append("" if piece is None else piece)
-            elif piece.get("type") == "text":  # a sender may read the text alone
+            elif piece.get("type") == "text" and "text" in piece:  # a sender may read only text
                 draft.append(piece["text"])
             else:
                 draft.put_part(piece, None)  # type: ignore[arg-type]
 
         with self._wrapped(request):
             gather(invoker.stream(handler.function, request, self._cancelled, gather))
-        if request.has_failed:
-            return _assumed.failure(self.id, "RUNTIME_EXECUTION_FAILED", "the handler failed")
         draft.finish(_assumed.COMPLETED)
         return _assumed.success(present(text=draft.body.decode(), parts=draft.parts.own or None))
 

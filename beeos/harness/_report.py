@@ -497,16 +497,24 @@ class RequestReport(Report):
         # Not what it says, which may hold the signed URL of a file. Cloud keeps that.
         row = self.invocation.record
         self.run = {name: row[name] for name in ("id", "conversation_id", "created_at")}
+        self._early_outcome: str | None = None
 
-    def answerer(self, scope: Scope) -> Answerer:
+    def answer_early(self, scope: Scope, type: str, content: JsonObject) -> Message | None:
+        """For the handler. What the sender has got is the outcome, whatever happens next."""
+        row = self._answerer(scope).send(type, content)
+        if row:
+            self._early_outcome = "succeeded" if type == "agent_reply" else "failed"
+        return row
+
+    def _answerer(self, scope: Scope) -> Answerer:
         client = chat.Client(self.services.transport, scope)
         return Answerer(client, self.services.channels, self.invocation.row)
 
     def page(self, cursor: str | None) -> HistoryPage:
-        return self.answerer(self._once).page(cursor)
+        return self._answerer(self._once).page(cursor)
 
     def open(self, idempotent: bool, cancelled: WatchedEvent) -> JsonObject | None:
-        row = self.answerer(self._patient._replace(stop=cancelled)).row_if_waiting()
+        row = self._answerer(self._patient._replace(stop=cancelled)).row_if_waiting()
         if row is None:
             return _assumed.success(None)
         if "type" not in row:  # all that is known of it comes from the journal
@@ -515,7 +523,9 @@ class RequestReport(Report):
         return None
 
     def close(self, verdict: JsonObject, *, recovering: bool) -> str:
-        response, answerer = verdict["response"], self.answerer(self._patient)
+        if self._early_outcome:
+            return self._early_outcome
+        response, answerer = verdict["response"], self._answerer(self._patient)
         try:
             if "error" in response:
                 answerer.send("agent_reply_error", {"error": response["error"]["message"]})

@@ -30,10 +30,11 @@ from ..wire._assumed import Invocation
 from ..wire._types import Delivery, HistoryPage, Message
 from ._dispatch import Dispatcher
 from ._services import Handler, Services, log, operation_log
-from ._stop import LOOK_EVERY, LOOKS_A_SECOND
+from ._stop import LOOKS_A_SECOND
 
 MAX_HELD = 1_000
 MAX_CHANNELS = 256  # those that are known are the ones that were used last
+_TRY_EVERY = 2.0  # seconds
 _PROMPT_COMES_WITHIN = 0.25  # seconds. A chat message is most often the row of a prompt.
 
 
@@ -112,16 +113,18 @@ class Requests:
     def _offer(self, request: Invocation, heard_at: float) -> None:
         id, row = request.operation_id, request.row
         try:
-            lease = self._keeper.current()
-            if self._closed.is_set() or (_turns.may_be_a_prompt(row) and not self._is_request(row)):
-                self._forget(id)
-                return
+            is_ours = not self._closed.is_set() and self._is_request(row)
+            lease = self._keeper.current() if is_ours else None
         except BeeOSError as error:
-            if _may_pass(error) and self._services.http.clock.now() < (request.deadline or 0):
-                self._plan_offer(max(LOOK_EVERY, error.retry_after or 0), request, heard_at)
-            else:
-                operation_log(id).error("the request is dropped, as it cannot be read: %s", error)
-                self._forget(id)
+            # Even past its deadline it is owed a failure, but only a lease is waited for so long.
+            has_time = self._services.http.clock.now() < (request.deadline or 0)
+            if isinstance(error, (LeaseLost, Cancelled)) or (is_temporary(error) and has_time):
+                self._plan_offer(max(_TRY_EVERY, error.retry_after or 0), request, heard_at)
+                return
+            operation_log(id).error("the request is dropped, as it cannot be read: %s", error)
+            lease = None
+        if lease is None:
+            self._forget(id)
             return
         delivery: Delivery = {"deliveryId": id, "redelivered": False, "idleMs": 0, "message": row}
         finish = partial(self._finish, request)
@@ -134,21 +137,19 @@ class Requests:
         self._dispatcher.dispatch(ticket, request, self._handler)
 
     def _is_request(self, row: Message) -> bool:
-        """For a row that looks like a prompt's. A delivery that names it saves asking Cloud."""
-        prompts, answerer = (
-            self._dispatcher.prompt_rows,
-            Answerer(self._chat, self._services.channels, row),
-        )
-        return (
-            bool(row["id"] not in prompts and answerer.row_if_waiting())
-            and row["id"] not in prompts
-        )
+        """A row may look like a prompt's. A delivery that names it saves asking Cloud."""
+        prompts = self._dispatcher.prompt_rows
+        if not _turns.may_be_a_prompt(row):
+            return True
+        answerer = Answerer(self._chat, self._services.channels, row)
+        is_waiting = row["id"] not in prompts and answerer.row_if_waiting() is not None
+        return is_waiting and row["id"] not in prompts  # its delivery may have come meanwhile
 
     def _finish(self, request: Invocation, ticket: Ticket, is_answered: bool) -> None:
         if is_answered:
             self._forget(ticket.id)
         else:
-            self._plan_offer(LOOK_EVERY, request, -math.inf)
+            self._plan_offer(_TRY_EVERY, request, -math.inf)
 
     def _forget(self, id: str) -> None:
         with self._lock:
@@ -187,8 +188,8 @@ class Requests:
             self._services.channels.read(fetch, channel, known, 0, to_end=True)
         except BeeOSError as error:
             log.debug("channel %r cannot be read for missed requests: %s", channel, error)
-            if _may_pass(error):
-                self._plan_look(max(LOOK_EVERY, error.retry_after or 0), channel)
+            if is_temporary(error) or isinstance(error, LeaseLost):
+                self._plan_look(max(_TRY_EVERY, error.retry_after or 0), channel)
             return
         ids = sorted(asked, key=lambda id: int(asked[id].get("offset", 0)))
         for id in ids[ids.index(known) + 1 :] if known in asked else ids:
@@ -197,7 +198,3 @@ class Requests:
         with self._lock:
             if ids and channel in self._channels:
                 self._channels[channel] = ids[-1]
-
-
-def _may_pass(error: BeeOSError) -> bool:
-    return is_temporary(error) or isinstance(error, (LeaseLost, Cancelled))
