@@ -100,13 +100,6 @@ class Verifier:
                 log.warning("accepting a grant although %s (logged once)", lapse)
 
 
-# The public keys that Cloud signs grants with, fetched when needed and cached.
-#
-# Any thread may ask. `_lock` guards the cached set and the records of the last failure and the last
-# unknown key id. It is held through a fetch, so that one thread fetches while the others wait.
-# `cached` takes no lock, because the set is replaced whole.
-
-
 _MAX_AGE = 300.0
 _REFRESH_GAP = 10.0  # between fetches for an unknown kid
 _FAILURE_GAP = 2.0  # a batch of deliveries waits for one failed fetch, not for one each
@@ -137,6 +130,13 @@ class KeySet(Face["KeyCache"]):
 
 
 class KeyCache:
+    """The public keys that Cloud signs grants with, fetched when needed and cached.
+
+    Any thread may ask. `_lock` guards the cached set and the records of the last failure and the
+    last unknown key id. It is held through a fetch, so that one thread fetches while the others
+    wait. `cached` takes no lock, because the set is replaced whole.
+    """
+
     def __init__(self, http: Http, url: str, kind: Kind) -> None:
         self._http, self._url, self.kind = http, url, kind
         self._origin, self._target = split_url(url)

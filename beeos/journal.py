@@ -1,6 +1,6 @@
 """The journal, which keeps a handler from running twice, and the lock on its folder.
 
-An operation is `received` (it has had its turn, but its handler has not started), `began`,
+An operation is `received` (it is known here, but its handler has not started), `began`,
 `finished` (its verdict is known here), and then `settled` (Cloud has it), `refused` (Cloud will
 not take it) or `abandoned` (given up).
 

@@ -202,7 +202,9 @@ def test_with_no_new_threads_a_prompt_streams_ends_and_can_be_stopped(cloud, mon
         return await asyncio.get_running_loop().run_in_executor(None, stall, prompt)
 
     called = []
-    cloud.serve(stall_async if is_async else stall).realtime.wait(PATIENCE)
+    harness = cloud.serve(stall_async if is_async else stall)
+    harness.realtime.wait(PATIENCE)
+    harness.chat.close()
     monkeypatch.setattr(threads, "spawn", refuse)
     prompt = cloud.prompt("slow")
     cloud.wait_until(lambda: prompt.text and len(prompt.messages) == 2)

@@ -172,3 +172,23 @@ def test_large_parts_and_text_take_turns():
         draft.put_part({"type": "text", "text": str(step) * 200_000}, index)
         kinds.append(sorted(draft.take_patch())[0])
     assert kinds == ["body_append", "parts"] * 3
+
+
+def test_parts_that_grow_while_they_wait_in_line_hold_up_no_other(cloud, new_client, monkeypatch):
+    monkeypatch.setattr(_draft, "_LONGEST_PAUSE", 3600)
+    client = new_client(0.001)
+    turns = client._core.http.turns
+    thinker, writer = (client.stream(cloud.conversation_id) for _ in range(2))
+    thinker.think("a")
+    writer.write("first")
+    for reply in (thinker, writer):
+        reply.flush()
+    turns.ask(print)
+    thinker.think("b")
+    until(lambda: len(turns._line) == 2)
+    thinker.think("c" * 500_000)
+    writer.write(" middle")
+    until(lambda: len(turns._line) == 3)
+    turns.leave(print, 0)
+    cloud.wait_until(lambda: body(cloud) == "first middle")
+    thinker.complete()

@@ -12,6 +12,7 @@ import pytest
 
 from beeos import Harness, OperationError, journal
 from beeos.errors import ConfigError
+from beeos.harness import _requests
 from support import PATIENCE, TESTDATA, session, until
 
 
@@ -268,7 +269,7 @@ def test_a_prompt_whose_conversation_is_gone_is_no_request(cloud, serve, gone):
     (row,) = cloud.messages()
     cloud.clear() if gone == "cleared" else cloud._chat.conversations.clear()
     cloud.publish(row)
-    until(lambda: cloud.requests(LIST) and not session(harness)._requests._held)
+    until(lambda: cloud.requests(LIST) and not session(harness)._requests.are_on_their_way)
     assert harness.chat.request(row) is None and not ran and not cloud.requests(SEND)
 
 
@@ -292,6 +293,31 @@ def test_an_early_answer_is_the_outcome_and_must_be_text(cloud, serve, how, outc
     harness = serve(early)
     assert list(answer_to(cloud, cloud.ask("hi"))[1].values()) == ["said"]
     until(lambda: harness.stats()["operations_total"][outcome])
+
+
+def test_one_that_is_on_its_way_at_a_stop_gets_its_failure(cloud, serve, monkeypatch):
+    monkeypatch.setattr(_requests, "_PROMPT_COMES_WITHIN", 3600)
+    harness = serve(str, drain_timeout=0)
+    cloud.add_turn("user", "hi")
+    (row,) = cloud.messages()
+    cloud.publish(row)
+    until(lambda: session(harness)._requests.are_on_their_way)
+    harness.stop()
+    assert [each["content"] for each in cloud.answers(row)] == [{"error": "the agent has stopped"}]
+
+
+@pytest.mark.cloud(realtime_history=False)
+def test_slow_looks_hold_up_no_report_and_no_new_request(cloud, serve, monkeypatch):
+    monkeypatch.setattr(_requests, "LOOKS_A_SECOND", 1000)
+    harness = serve(lambda request: request.text)
+    for number in range(_requests.MAX_CHANNELS):
+        cloud.ask("hi", conversation_id=f"c{number}")
+    until(lambda: harness.stats()["operations_total"]["succeeded"] == _requests.MAX_CHANNELS)
+    slow = cloud.inject(LIST, delay=3600, times=_requests.MAX_CHANNELS)
+    cloud.drop_socket("realtime")
+    until(lambda: slow.hits == _requests.MAX_CHANNELS)
+    assert cloud.prompt("late", deadline=-5).wait().outcome == "expired"
+    assert answer_to(cloud, cloud.ask("new", conversation_id="c0"))[1] == {"text": "new"}
 
 
 def test_it_needs_no_grant(cloud, serve):

@@ -1,4 +1,6 @@
-"""Sends one HTTP request. Every client's calls come through here, on the caller's thread.
+"""The transport: it sends one HTTP request, reads its answer, and keeps Cloud's clock.
+
+Every client's calls come through here, on the caller's thread.
 
 There is no lock: each change to the endpoints or to `closing` is one atomic step, so a fork cannot
 leave a lock held. After a fork the child gets connections and sender threads of its own.
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
     from .adapter import Answer, Endpoint
 
 
-log = logging.getLogger("beeos.clock")
+clock_log = logging.getLogger("beeos.clock")
 
 _TOLERANCE = 1.0  # servers may cache their Date for a second
 _WORTH_A_WARNING = 30.0
@@ -74,7 +76,7 @@ class CloudClock:
         if abs(self.offset) > _WORTH_A_WARNING and not self._warned:
             self._warned = True
             side = "behind" if self.offset > 0 else "ahead of"
-            log.warning(
+            clock_log.warning(
                 "this machine's clock is %.0f s %s Cloud's; using Cloud's", abs(self.offset), side
             )
 

@@ -245,6 +245,10 @@ class Pool:
     def has_threads(self) -> bool:
         return self._count > 0
 
+    @property
+    def is_kept(self) -> bool:
+        return self._least > 0
+
     def keep(self, count: int = 1) -> None:
         """Keep so many threads until `join`, so that jobs still run if the system refuses more."""
         with self._lock:

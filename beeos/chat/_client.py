@@ -55,7 +55,8 @@ class Client(HttpClient):
 
     def close(self) -> None:
         """End the threads that sent replies. Left alone, they end after an idle minute."""
-        self._core.http.senders.join(5)
+        if not self._core.http.senders.is_kept:  # a running harness ends them itself
+            self._core.http.senders.join(5)
 
     def send(
         self,

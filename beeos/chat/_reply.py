@@ -197,7 +197,7 @@ class Stream:
         self._draft = Draft(row)
         self.ending = _assumed.ending_of(row) if row else None  # decided, maybe not yet sent
         self.ended = self.ending is not None  # Cloud has an ending, ours or not, or will take none
-        self._has_sender = False
+        self._has_sender = self._is_in_line = False
         self._parts_due = -math.inf  # if the sender sleeps until large parts are due
         self._flushed = self._draft.mark()  # what the latest flush waits for
         patience = math.inf if caller.scope.detect_proxies else _PATIENCE
@@ -315,8 +315,9 @@ class Stream:
         if draft.is_urgent or not draft.has_stored(self._flushed):
             return -math.inf
         due = max(pace.next_at, draft.due)
-        is_in_line = pace.interval and draft.changed and due <= steady()
-        return self._http.turns.ask(self._wake) if is_in_line else due
+        # Once in line it keeps its turn, even if its parts grow: all behind it wait for that.
+        self._is_in_line |= pace.interval > 0 and draft.changed and due <= steady()
+        return self._http.turns.ask(self._wake) if self._is_in_line else due
 
     def _keep_sending(self) -> None:
         """The sender's loop. It ends at a turn with nothing to send, and a write starts another."""
@@ -341,7 +342,7 @@ class Stream:
                         raise Cancelled("stopped while waiting to retry")
                     self._parts_due = self._draft.due
                     self._changed.wait(min(wait, threading.TIMEOUT_MAX))
-                self._parts_due = -math.inf
+                self._parts_due, self._is_in_line = -math.inf, False
                 if self._takes_patches and (self._request or self._draft.changed):
                     return True
                 self._dismiss_sender()

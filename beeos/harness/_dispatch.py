@@ -1,7 +1,7 @@
 """What becomes of each delivery: it is run, refused, or reported from the journal.
 
-The `Dispatcher` decides, on the reader's thread, so it never waits for Cloud. A delivery whose
-grant needs a key that is not cached keeps its place, and is admitted later by a reporter.
+The `Dispatcher` decides, mostly on the reader's thread, so it never waits for Cloud. A delivery
+whose grant needs a key that is not cached keeps its place, and an errand admits it later.
 
 The `Roster` then holds each operation until it ends, with its slot in its conversation's lane and
 its deadline, and drains them all at a stop.
@@ -84,8 +84,6 @@ class Dispatcher:
                 ticket.ack()
                 return
             report = report_for(self._services, ticket, invocation, entry)
-            if invocation.is_request:  # Cloud will not bring it again, so the journal must
-                self._services.journal.receive(report.id, invocation.method, report.run)
             self._decide(self._roster.add(report, entry), entry, handler)
 
     @contextlib.contextmanager
@@ -124,7 +122,7 @@ class Dispatcher:
 
     def fetch_keys(self, delay: float = 0) -> None:
         """In the background, and again until they are there."""
-        self._services.report_in(delay, _KEYS, _KEYS, self._try_for_keys)
+        self._services.plan_errand(delay, _KEYS, _KEYS, self._try_for_keys)
 
     def _try_for_keys(self) -> None:
         try:
@@ -150,7 +148,7 @@ class Dispatcher:
             self._admit(operation, handler, None, until)
         else:
             admit = partial(self._admit, operation, handler, grant, until)
-            self._services.reporters.submit(_KEYS, admit)
+            self._services.errands.submit(_KEYS, admit)
 
     def _admit(
         self, operation: Operation, handler: Handler | None, grant: str | None, until: float
@@ -171,7 +169,7 @@ class Dispatcher:
             self.fetch_keys()
             if steady() < until:
                 again = partial(self._admit, operation, handler, grant, until)
-                self._services.report_in(_TRY_EVERY, (_KEYS, operation), _KEYS, again)
+                self._services.plan_errand(_TRY_EVERY, (_KEYS, operation), _KEYS, again)
             else:
                 operation.report.log.error("its grant cannot be checked: %s", error)
                 operation.explain(_NO_KEYS)

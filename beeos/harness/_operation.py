@@ -91,7 +91,7 @@ NEXT = {
 UNDECIDED = (Phase.WAITING, Phase.STARTING, Phase.RUNNING)
 
 
-# Besides these, only the end of a drain interrupts a handler that runs.
+# Any other interrupt of a handler that runs, such as the end of a drain, counts as "shutdown".
 _REASONS: dict[str, CancelReason] = {"cancelled": "user", "expired": "deadline"}
 # Seconds after which the look for a Stop is made again: if wrappers took longer, or if an operation
 # that has looked twice has again had to wait for a worker.

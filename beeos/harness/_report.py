@@ -494,9 +494,7 @@ class RequestReport(Report):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        # Not what it says, which may hold the signed URL of a file. Cloud keeps that.
-        row = self.invocation.record
-        self.run = {name: row[name] for name in ("id", "conversation_id", "created_at")}
+        self.seen_before = False  # its ticket says since when its Stop would have been heard
         self._early_outcome: str | None = None
 
     def answer_early(self, scope: Scope, type: str, content: JsonObject) -> Message | None:
@@ -517,7 +515,7 @@ class RequestReport(Report):
         row = self._answerer(self._patient._replace(stop=cancelled)).row_if_waiting()
         if row is None:
             return _assumed.success(None)
-        if "type" not in row:  # all that is known of it comes from the journal
+        if row == self.run:  # all that is known of it comes from the journal
             raise OperationError("RUNTIME_EXECUTION_FAILED", "the request could not be read again")
         self.invocation.record = dict(row)
         return None

@@ -7,15 +7,18 @@ for requests what Cloud's queue does for prompts:
 - At a start, those that the journal holds unanswered are offered again.
 - After a gap in the socket, each known channel is read from its last known request onwards.
 
-The socket's thread only takes note of a row, and a reporter does the rest, one channel at a time.
-Any thread may finish a ticket. The lock guards the fields below it, and nothing is called under it.
+The socket's thread only takes note of a row, and errands do the rest. Any thread may finish a
+ticket. `_handing_over` is held from the journal's note until the dispatcher has the request.
+`_lock` is taken inside it, guards the fields below it, and nothing is called under it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from functools import partial
+from typing import NamedTuple
 
 from .. import chat
 from .._net.caller import Pinned, Scope, is_temporary
@@ -23,7 +26,7 @@ from .._runtime.host import steady
 from ..backoff import ONCE
 from ..chat._client import Answerer
 from ..delivery._intake import Ticket
-from ..errors import BeeOSError, Cancelled, LeaseLost, ProtocolError
+from ..errors import BeeOSError, Cancelled, LeaseLost, ProtocolError, StateError
 from ..lease._keeper import Keeper
 from ..wire import _assumed, _turns
 from ..wire._assumed import Invocation
@@ -38,6 +41,12 @@ _TRY_EVERY = 2.0  # seconds
 _PROMPT_COMES_WITHIN = 0.25  # seconds. A chat message is most often the row of a prompt.
 
 
+class _Waiting(NamedTuple):
+    request: Invocation
+    heard_at: float  # on the socket, which would have brought its Stop since
+    is_doubtful: bool  # it may still turn out to be a prompt's row
+
+
 class Requests:
     """With no `handler`, it takes none."""
 
@@ -48,22 +57,31 @@ class Requests:
         self._handler, self._closed = handler, services.closed
         self._chat = chat.Client(services.transport, Scope(keeper, self._closed, ONCE, True))
         self._looked_since: float | None = None
-        self._lock = threading.Lock()
-        self._held: dict[str, Ticket | None] = {}  # until answered; None while it has no ticket
+        self._handing_over, self._lock = threading.Lock(), threading.Lock()
+        self._waiting: dict[str, _Waiting] = {}  # for the dispatcher
+        self._tickets: dict[str, Ticket] = {}  # of those that it has
         self._channels: dict[str, str] = {}  # each with a request after which one may be missed
 
     @property
     def are_on_their_way(self) -> bool:
         """Whether some are yet to reach the dispatcher."""
-        with self._lock:
-            return None in self._held.values()
+        return bool(self._waiting) or self._handing_over.locked()
 
     def recover(self) -> None:
         """Take up where the last process on this journal left off."""
         for entry in self._services.journal.requests(4 * MAX_CHANNELS) if self._handler else ():
             self._note_channel(entry.run["conversation_id"], entry.operation_id)
             if entry.state in ("received", "began", "finished"):
-                self._hold(entry.run, -math.inf)
+                self._hold(entry.run, -math.inf, is_new=False)
+
+    def close(self) -> None:
+        """Take no more. Those on their way are handed over, to get a failure or the next start."""
+        with self._lock:
+            self._closed.set()
+            left = list(self._waiting.values())
+        for waiting in left:
+            with contextlib.suppress(LeaseLost):
+                self._hand_over(waiting)
 
     def on_row(self, row: Message) -> None:
         if self._handler and _turns.is_request(row, self._services.settings.instance_id):
@@ -71,7 +89,7 @@ class Requests:
 
     def on_lease(self) -> None:
         with self._lock:
-            tickets = [ticket for ticket in self._held.values() if ticket]
+            tickets = list(self._tickets.values())
         for ticket in reversed(tickets):
             if ticket.lease != self._keeper.valid():
                 ticket.lost.set()
@@ -84,76 +102,84 @@ class Requests:
             for number, channel in enumerate(channels):
                 self._plan_look(number / LOOKS_A_SECOND, channel)
 
-    def _hold(self, row: Message, heard_at: float) -> None:
-        services = self._services
+    def _hold(self, row: Message, heard_at: float, *, is_new: bool = True) -> None:
+        id, now = row["id"], self._services.http.clock.now()
         try:
-            request = _assumed.request(
-                row, services.http.clock.now(), services.settings.request_timeout
-            )
+            request = _assumed.request(row, now, self._services.settings.request_timeout)
         except ProtocolError as error:
-            operation_log(row["id"]).error("the request is dropped: %s", error)
+            operation_log(id).error("the request is dropped: %s", error)
             return
+        waiting = _Waiting(request, heard_at, is_new and _turns.may_be_a_prompt(row))
         with self._lock:
-            if row["id"] in self._held or row["id"] in self._dispatcher.prompt_rows:
+            if id in self._waiting or id in self._tickets or id in self._dispatcher.prompt_rows:
                 return
-            has_room = len(self._held) < MAX_HELD and not self._closed.is_set()
-            if has_room:
-                self._held[row["id"]] = None
-        if has_room:
-            delay = _PROMPT_COMES_WITHIN if _turns.may_be_a_prompt(row) else 0
-            self._plan_offer(delay, request, heard_at)
+            is_full = len(self._waiting) + len(self._tickets) >= MAX_HELD or self._closed.is_set()
+            if not is_full:
+                self._waiting[id] = waiting
+        if is_full:
+            operation_log(id).error("the request is dropped: no more are taken")
         else:
-            operation_log(row["id"]).error("the request is dropped: no more are taken")
+            self._plan_offer(_PROMPT_COMES_WITHIN if waiting.is_doubtful else 0, waiting)
 
-    def _plan_offer(self, delay: float, request: Invocation, heard_at: float) -> None:
-        offer = partial(self._offer, request, heard_at)
-        lane = "requests", request.conversation_id
-        self._services.report_in(delay, ("offer", request.operation_id), lane, offer)
+    def _plan_offer(self, delay: float, waiting: _Waiting) -> None:
+        """Only a doubtful one waits for Cloud, so the others share a lane, in order of arrival."""
+        lane = "offer", waiting.is_doubtful and waiting.request.conversation_id
+        key = "offer of", waiting.request.operation_id
+        self._services.plan_errand(delay, key, lane, partial(self._offer, waiting))
 
-    def _offer(self, request: Invocation, heard_at: float) -> None:
-        id, row = request.operation_id, request.row
+    def _offer(self, waiting: _Waiting) -> None:
+        request, id = waiting.request, waiting.request.operation_id
+        answerer = Answerer(self._chat, self._services.channels, request.row)
         try:
-            is_ours = not self._closed.is_set() and self._is_request(row)
-            lease = self._keeper.current() if is_ours else None
+            must_ask = waiting.is_doubtful and id not in self._dispatcher.prompt_rows
+            if not must_ask or answerer.row_if_waiting():
+                self._hand_over(waiting)
+                return
+        except Cancelled:
+            return  # `close` sees to it
         except BeeOSError as error:
             # Even past its deadline it is owed a failure, but only a lease is waited for so long.
             has_time = self._services.http.clock.now() < (request.deadline or 0)
-            if isinstance(error, (LeaseLost, Cancelled)) or (is_temporary(error) and has_time):
-                self._plan_offer(max(_TRY_EVERY, error.retry_after or 0), request, heard_at)
+            if isinstance(error, LeaseLost) or (is_temporary(error) and has_time):
+                self._plan_offer(max(_TRY_EVERY, error.retry_after or 0), waiting)
                 return
             operation_log(id).error("the request is dropped, as it cannot be read: %s", error)
-            lease = None
-        if lease is None:
-            self._forget(id)
-            return
-        delivery: Delivery = {"deliveryId": id, "redelivered": False, "idleMs": 0, "message": row}
-        finish = partial(self._finish, request)
-        ticket = Ticket(delivery, Pinned(self._keeper, lease), finish, heard_at)
         with self._lock:
-            self._held[id] = ticket
-        self._note_channel(str(request.conversation_id), id)
-        if self._keeper.valid() != lease:  # lost before `on_lease` could see the ticket
-            ticket.lost.set()
-        self._dispatcher.dispatch(ticket, request, self._handler)
+            self._waiting.pop(id, None)
 
-    def _is_request(self, row: Message) -> bool:
-        """A row may look like a prompt's. A delivery that names it saves asking Cloud."""
-        prompts = self._dispatcher.prompt_rows
-        if not _turns.may_be_a_prompt(row):
-            return True
-        answerer = Answerer(self._chat, self._services.channels, row)
-        is_waiting = row["id"] not in prompts and answerer.row_if_waiting() is not None
-        return is_waiting and row["id"] not in prompts  # its delivery may have come meanwhile
+    def _hand_over(self, waiting: _Waiting) -> None:
+        """Raises LeaseLost if it must wait on, by when the journal has it."""
+        request, id = waiting.request, waiting.request.operation_id
+        with self._handing_over:
+            if id not in self._waiting:
+                return
+            if id in self._dispatcher.prompt_rows:  # a delivery has shown what it is
+                with self._lock:
+                    self._waiting.pop(id, None)
+                return
+            try:
+                self._services.journal.receive(id, request.method, _assumed.note_of(request.row))
+            except StateError as error:
+                self._services.fail(error)
+            self._note_channel(str(request.conversation_id), id)
+            source = Pinned(self._keeper, self._keeper.current())
+            item: Delivery = {"deliveryId": id, "redelivered": False, "idleMs": 0, "message": None}
+            ticket = Ticket(item, source, partial(self._finish, request), waiting.heard_at)
+            with self._lock:
+                self._waiting.pop(id, None)
+                self._tickets[id] = ticket
+            if self._keeper.valid() != ticket.lease:  # lost before `on_lease` could see the ticket
+                ticket.lost.set()
+            self._dispatcher.dispatch(ticket, request, self._handler)
 
     def _finish(self, request: Invocation, ticket: Ticket, is_answered: bool) -> None:
-        if is_answered:
-            self._forget(ticket.id)
-        else:
-            self._plan_offer(_TRY_EVERY, request, -math.inf)
-
-    def _forget(self, id: str) -> None:
+        again = _Waiting(request, -math.inf, is_doubtful=False)
         with self._lock:
-            self._held.pop(id, None)
+            del self._tickets[ticket.id]
+            if not is_answered:
+                self._waiting[ticket.id] = again
+        if not is_answered:
+            self._plan_offer(_TRY_EVERY, again)
 
     # The second look
 
@@ -165,8 +191,8 @@ class Requests:
                 del self._channels[next(iter(self._channels))]
 
     def _plan_look(self, delay: float, channel: str) -> None:
-        lane = "requests", channel
-        self._services.report_in(delay, lane, lane, partial(self._look, channel))
+        lane = "look", channel
+        self._services.plan_errand(delay, lane, lane, partial(self._look, channel))
 
     def _look(self, channel: str) -> None:
         asked: dict[str, Message] = {}
@@ -189,7 +215,8 @@ class Requests:
         except BeeOSError as error:
             log.debug("channel %r cannot be read for missed requests: %s", channel, error)
             if is_temporary(error) or isinstance(error, LeaseLost):
-                self._plan_look(max(_TRY_EVERY, error.retry_after or 0), channel)
+                a_round = len(self._channels) / LOOKS_A_SECOND
+                self._plan_look(max(_TRY_EVERY, a_round, error.retry_after or 0), channel)
             return
         ids = sorted(asked, key=lambda id: int(asked[id].get("offset", 0)))
         for id in ids[ids.index(known) + 1 :] if known in asked else ids:

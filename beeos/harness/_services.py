@@ -1,7 +1,7 @@
 """What the operations of one session share, and how long each of them took.
 
 Any thread may use these. The pools, the journal and the histories have locks of their own, and so
-do the timings. The two collections need none: a race on them costs at most a log line or a request.
+do the timings. A race on `failed_steps` or `has_route` costs at most a log line or a request.
 """
 
 from __future__ import annotations
@@ -40,8 +40,10 @@ class Services:
     """A worker starts an operation, runs its handler and reports it.
 
     An outcome that is decided without a worker, such as a cancel, goes to a reporter. Each
-    conversation has one reporter at a time, however many of its reports are failing. Reporters also
-    run the session's own errands, one try at a time, with a timer between two tries.
+    conversation has one reporter at a time, however many of its reports are failing.
+
+    An errand, such as fetching keys or reading rows, has threads of its own, so that no report
+    waits for one. It is one try at a time, with a timer between two tries.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Services:
             settings.workers, settings.cancel_grace, "worker", self.invoker.stack_of, on_room
         )
         self.reporters = Scheduler(256, name="reporter")
+        self.errands = Scheduler(4_096, name="errand")  # more than there can be lanes
         self.timers, self.timings = self.workers.timers, Timings()
         self.on_cancel = Pool("cancel-callback", 256)
         # Prompts and requests are read through different routes, which may not share cursors.
@@ -75,14 +78,14 @@ class Services:
             ending.callback(pool.join, 2)
             pool.keep(count)
         ending.callback(self.invoker.close)
-        for scheduler in (self.reporters, self.workers):
+        for scheduler in (self.errands, self.reporters, self.workers):
             ending.callback(scheduler.close, 2)
             scheduler.keep_worker()
         self.timers.keep_thread()
 
-    def report_in(self, seconds: float, key: Hashable, lane: Hashable, work: Work) -> None:
-        """Give work to the reporter of a lane after a while, in place of any with the same key."""
-        self.timers.set(key, steady() + seconds, partial(self.reporters.submit, lane, work))
+    def plan_errand(self, seconds: float, key: Hashable, lane: Hashable, work: Work) -> None:
+        """Run an errand in its lane after a while, in place of any with the same key."""
+        self.timers.set(key, steady() + seconds, partial(self.errands.submit, lane, work))
 
 
 class _OperationLog(logging.LoggerAdapter):  # type: ignore[type-arg]

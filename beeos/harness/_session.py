@@ -267,7 +267,7 @@ class Session:
 
         self._intake.pause()  # what is held is still renewed
         self._roster.drain(self._settings.drain_timeout, others_are_busy)
-        self._services.closed.set()
+        self._requests.close()
         handlers = self._setup.handlers
         self._roster.cut_short([method for method in handlers if handlers[method].idempotent])
 

@@ -109,7 +109,7 @@ class Declaration:
     """Tells Cloud which agents this instance has, so that users can address them.
 
     Cloud deactivates every agent that a sync leaves out, so nothing is sent unless the settings
-    name some. One reporter at a time tries until Cloud has taken them, so there is no lock.
+    name some. One errand at a time tries until Cloud has taken them, so there is no lock.
     """
 
     def __init__(self, setup: Setup, services: Services) -> None:
@@ -144,7 +144,7 @@ class Declaration:
         """On the lease's thread. Cloud takes a sync only while there is a lease."""
         if self.is_pending and not self._has_begun and self._keeper.valid():
             self._has_begun = True
-            self._services.reporters.submit(self, self._declare)
+            self._services.errands.submit(self, self._declare)
 
     def _declare(self) -> None:
         """Even a refusal may pass, once the instance's owner has put something right."""
@@ -158,7 +158,7 @@ class Declaration:
             log.log(logging.ERROR if is_news else logging.DEBUG, said, error)
             delay = max(next(self._delays), getattr(error, "retry_after", None) or 0)
             self._last_cause = cause
-            self._services.report_in(delay, self, self, self._declare)
+            self._services.plan_errand(delay, self, self, self._declare)
         else:
             self.is_pending = False
             log.info("the agent is declared to Cloud")

@@ -12,10 +12,11 @@ Such a moment comes from one of three things:
 - The socket brought the prompt's own row then, and a Stop comes after that.
 - The conversation's rows were read from then on.
 
-For a prompt that is not covered, the rows are read just before its handler. They are also read
-every two seconds until it is covered or decided, and at once when the socket is back.
+A request is watched in the same way. For work that is not covered, the rows are read just before
+its handler. They are also read every two seconds until it is covered or decided, and at once when
+the socket is back.
 
-Workers, reporters, the reader, the timer and the socket's thread come here. The lock guards the
+Workers, errands, the reader, the timer and the socket's thread come here. The lock guards the
 fields below it, and only the timers' is taken inside it.
 """
 
@@ -64,7 +65,7 @@ class Stops:
         self._remembered: OrderedDict[tuple[str | None, str], float] = OrderedDict()
         self._remembered_since = steady()  # none that came later has been forgotten
         self._heard_rows: OrderedDict[str, float] = OrderedDict()  # when each prompt's row came
-        self._looking: set[str] = set()  # conversations that a reporter is reading
+        self._looking: set[str] = set()  # conversations that an errand is reading
         self._round_at = math.inf
 
     def watch(self, work: Stoppable) -> None:
@@ -191,7 +192,7 @@ class Stops:
             self._looking.update(due)
         for number, conversation_id in enumerate(due):
             lane, look = (_STEP, conversation_id), partial(self._look_once, oldest[conversation_id])
-            self._services.report_in(number / LOOKS_A_SECOND, lane, lane, look)
+            self._services.plan_errand(number / LOOKS_A_SECOND, lane, lane, look)
 
     def _look_once(self, work: Stoppable) -> None:
         """The next round is another try."""

@@ -154,17 +154,6 @@ class Shell:
                 each.join(deadline - steady())
 
 
-# One terminal that speaks frames: its process, its sequence, and the output kept for a resume.
-#
-# Its frames leave only on the connection that its caller last spoke on. After a reconnect, new
-# output would otherwise arrive ahead of the output that the broken connection lost.
-#
-# The `pty-input` thread posts the caller's frames, and never waits. The terminal's own callback
-# thread obeys them in order, and its `pty` thread brings output. `_lock` guards the sequence, the
-# connection and the kept frames. It is held while a frame is queued on the socket, which keeps the
-# frames in order.
-
-
 log = logging.getLogger("beeos.terminal")
 
 MAX_REPLAY = 1 << 20  # characters
@@ -174,6 +163,17 @@ Refusal = Tuple[str, str]  # an error's code and message
 
 
 class Terminal:
+    """One that speaks frames: its process, its sequence, and the output kept for a resume.
+
+    Its frames leave only on the connection that its caller last spoke on. After a reconnect, new
+    output would otherwise arrive ahead of the output that the broken connection lost.
+
+    The `pty-input` thread posts the caller's frames, and never waits. The terminal's own callback
+    thread obeys them in order, and its `pty` thread brings output. `_lock` guards the sequence, the
+    connection and the kept frames. It is held while a frame is queued on the socket, which keeps
+    the frames in order.
+    """
+
     def __init__(self, loop: Loop, terminal_id: str, command: list[str]) -> None:
         self._loop, self._id, self._command = loop, terminal_id, command
         self._pty: Pty | None = None
@@ -330,13 +330,14 @@ class Terminal:
         self._loop.send_on(self._connection, self._id, frame)
 
 
-# The one terminal for input that is not in frames, for as long as one lease lasts.
-#
-# The `pty-input` thread posts input. The terminal's own callback thread starts the process and
-# types into it. Any thread may end it. There is no lock: `_pty` is set only by the callback thread.
-
-
 class RawTerminal:
+    """The one terminal for input that is not in frames, for as long as one lease lasts.
+
+    The `pty-input` thread posts input. The terminal's own callback thread starts the process and
+    types into it. Any thread may end it. There is no lock: `_pty` is set only by the callback
+    thread.
+    """
+
     def __init__(self, client: Client, command: list[str]) -> None:
         self._client, self._command = client, command
         self._pty: Pty | None = None

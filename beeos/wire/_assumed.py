@@ -153,6 +153,15 @@ def request(row: Message, now: float, timeout: float) -> Invocation:
     return Invocation(id, REQUEST, {}, record, conversation_id, deadline=deadline, is_request=True)
 
 
+def note_of(row: Message) -> JsonObject:
+    """Enough of a request's row to find it again. What it says may hold a file's signed URL."""
+    kind = "chat_message" if _turns.may_be_a_prompt(row) else "agent_request"
+    return {
+        "type": kind,
+        **{name: row.get(name) for name in ("id", "conversation_id", "created_at")},
+    }
+
+
 def reply_named_by(message: Any) -> tuple[str, str] | None:
     """The conversation and the reply of a prompt that cannot be answered, if it names them."""
     params = as_object(request_of(record_of(message))[1])

@@ -21,17 +21,21 @@ def sdk_of(harness: object) -> Any:
     for kind in type(harness).__mro__:
         package, found, _ = kind.__module__.rpartition(".harness._harness")
         if found and kind.__name__ == "Harness":
-            version = getattr(sys.modules[package], "__version__", "unknown")
-            if version != __version__:
-                raise ConfigError(
-                    f"the vendored copy {package} is of version {version}, and this command of "
-                    f"{__version__}. Use one version for both, or run the program by itself"
-                )
+            _check_version(package)
             try:
                 return importlib.import_module(f"{package}._command")
             except ImportError:
                 raise ConfigError(f"the vendored copy {package} lacks its _command.py") from None
     return None
+
+
+def _check_version(package: str) -> None:
+    version = getattr(sys.modules[package], "__version__", "unknown")
+    if version != __version__:
+        raise ConfigError(
+            f"the vendored copy {package} is of version {version}, and this command of "
+            f"{__version__}. Use one version for both, or run the program by itself"
+        )
 
 
 def load_target(
@@ -89,6 +93,9 @@ def _import(where: str, fresh: bool) -> ModuleType:
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
+        for name in list(sys.modules):  # a copy of another version may fail in any way
+            if name.endswith(".harness._harness"):
+                _check_version(name.rsplit(".", 2)[0])
         frames = traceback.extract_tb(error.__traceback__)[1:]
         theirs = [frame for frame in frames if "importlib" not in frame.filename]
         place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
