@@ -197,7 +197,7 @@ class Stream:
         self._draft = Draft(row)
         self.ending = _assumed.ending_of(row) if row else None  # decided, maybe not yet sent
         self.ended = self.ending is not None  # Cloud has an ending, ours or not, or will take none
-        self._has_sender = self._is_in_line = False
+        self._has_sender = self._is_in_line = self._is_parked = False
         self._parts_due = -math.inf  # if the sender sleeps until large parts are due
         self._flushed = self._draft.mark()  # what the latest flush waits for
         patience = math.inf if caller.scope.detect_proxies else _PATIENCE
@@ -267,7 +267,7 @@ class Stream:
         self._check_process()
         with self._lock:
             mark = self._flushed = self._draft.mark()
-            self._changed.notify_all()
+            self._wake_sender()
             self._changed.wait_for(lambda: self._draft.has_stored(mark) or not self._has_sender)
             if self._error:
                 raise self._error
@@ -279,7 +279,8 @@ class Stream:
             if self.ending is None:
                 self.ending = ending
                 self._draft.finish(ending)
-                self._changed.notify_all()
+                self._wake_sender()
+        self._http.turns.leave(self._wake, 0)  # now, since its ending may take long
         self._sealed.set()
 
     def snapshot(self) -> JsonObject:
@@ -298,7 +299,7 @@ class Stream:
         """Under the lock. Ask for a sender, or wake it if what is new cannot wait for its turn."""
         if self._has_sender:
             if self._draft.is_urgent or self._draft.due < self._parts_due:
-                self._changed.notify_all()
+                self._wake_sender()
         elif self._draft.changed and self._takes_patches:
             self._has_sender = True
             self._http.senders.submit(self._keep_sending)
@@ -333,22 +334,23 @@ class Stream:
                     self._dismiss_sender()
 
     def _wait_until_due(self) -> bool:
-        """False if the sender is no longer needed."""
+        """False if this thread is no longer needed."""
         stop = self._caller.stop
-        try:
-            with stop.watched_by(self._wake), self._lock:
-                while self._takes_patches and (wait := self._due() - steady()) > 0:
-                    if stop.is_set() and self._pace.failures:
-                        raise Cancelled("stopped while waiting to retry")
-                    self._parts_due = self._draft.due
-                    self._changed.wait(min(wait, threading.TIMEOUT_MAX))
-                self._parts_due, self._is_in_line = -math.inf, False
-                if self._takes_patches and (self._request or self._draft.changed):
-                    return True
+        with stop.watched_by(self._wake), self._lock:
+            while self._takes_patches and (wait := self._due() - steady()) > 0:
+                if stop.is_set() and self._pace.failures:
+                    raise Cancelled("stopped while waiting to retry")
+                if wait == math.inf:  # behind others in line, where a crowd should hold no threads
+                    self._is_parked = True
+                    return False
+                self._parts_due = self._draft.due
+                self._changed.wait(wait)
+            self._parts_due, self._is_in_line = -math.inf, False
+            has_patch = self._takes_patches and bool(self._request or self._draft.changed)
+            if not has_patch:
                 self._dismiss_sender()
-                return False
-        finally:
-            self._http.turns.leave(self._wake, 1 / PATCHES_A_SECOND)
+        self._http.turns.leave(self._wake, 1 / PATCHES_A_SECOND)
+        return has_patch
 
     def _send_patch(self) -> None:
         """One try: at the last patch again if that failed, and otherwise at a new one."""
@@ -381,7 +383,14 @@ class Stream:
 
     def _wake(self) -> None:
         with self._lock:
-            self._changed.notify_all()
+            self._wake_sender()
+
+    def _wake_sender(self) -> None:
+        """Under the lock."""
+        self._changed.notify_all()
+        if self._is_parked:
+            self._is_parked = False
+            self._http.senders.submit(self._keep_sending)
 
     # Ending
 
