@@ -192,3 +192,17 @@ def test_parts_that_grow_while_they_wait_in_line_hold_up_no_other(cloud, new_cli
     turns.leave(print, 0)
     cloud.wait_until(lambda: body(cloud) == "first middle")
     thinker.complete()
+
+
+def test_a_reply_that_is_parked_can_still_flush_and_end(cloud, new_client):
+    client = new_client(0.001)
+    turns, reply = client._core.http.turns, client.stream(cloud.conversation_id)
+    turns.ask(print)  # which never takes its turn
+    reply.write("a")
+    reply.flush()
+    for piece, hurry in (("b", reply.flush), ("c", reply.complete)):
+        reply.write(piece)
+        until(lambda: reply._core._is_parked)
+        hurry()
+        assert body(cloud).endswith(piece)
+    assert list(turns._line) == [print]

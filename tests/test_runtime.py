@@ -272,3 +272,7 @@ def test_only_the_first_in_line_has_a_moment_and_it_wakes_the_next():
     assert not woken
     turns.leave(first, 60)
     assert woken == ["c"] and steady() + 50 < turns.ask(third) <= steady() + 60
+    turns.hold_back(60, if_longer_than=1)
+    assert turns.ask(third) <= steady() + 60
+    turns.hold_back(60, if_longer_than=0)
+    assert turns.ask(third) > steady() + 100

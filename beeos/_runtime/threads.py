@@ -365,6 +365,12 @@ class Turns:
             self._line.setdefault(wake)
             return self._next_at if next(iter(self._line)) == wake else math.inf
 
+    def hold_back(self, seconds: float, if_longer_than: int) -> None:
+        """Delay a long line, in favour of something more urgent."""
+        with self._lock:
+            if len(self._line) > if_longer_than:
+                self._next_at = max(self._next_at, steady() - _CATCH_UP) + seconds
+
     def leave(self, wake: Callable[[], object], turn_takes: float) -> None:
         """Call it under no lock, since it wakes the next in line."""
         with self._lock:

@@ -4,6 +4,10 @@ Writers, which may be any threads, change the draft. While there is something to
 thread runs a plain loop: it waits until a patch is due, and sends whatever has gathered. The thread
 that ends the reply seals it, which stops that loop, and then sends the rest by itself.
 
+The first text, a flush and the ending leave at once. For the patches in between, the middles, all
+replies take turns in one line. One that is behind others there is parked: its loop ends, and begins
+again when it is woken.
+
 A stream has two locks. `_talking` is held by the one thread that talks to Cloud, so two patches are
 never in flight together. `_lock` is taken inside it, guards all that changes, and is never held
 during a request.
@@ -57,6 +61,7 @@ log = logging.getLogger("beeos.chat")
 
 PATCHES_A_SECOND = 300  # of all replies together, apart from first texts, flushes and endings
 
+_CROWD = 200  # replies in line
 _MAX_UNSENT = 1 << 20  # past this many bytes, `write` waits for the network
 _PATIENCE = 30.0  # seconds for a patch outside a harness. Inside one, the lease is the limit.
 _LONGEST_GAP = 5.0  # seconds that slow answers and 429s can stretch the interval to
@@ -496,6 +501,8 @@ class Stream:
             self._request = None
             if self.first_text_at is None and (patch.get("body") or patch.get("body_append")):
                 self.first_text_at = steady()
+                # Its start took two more requests. In a crowd, middles make room for those.
+                self._http.turns.hold_back(2 / PATCHES_A_SECOND, if_longer_than=_CROWD)
             self._changed.notify_all()
 
     def _take_back(self, refusal: str | None = None) -> bool:
