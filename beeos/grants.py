@@ -13,7 +13,6 @@ from ._runtime import Face, core_of
 from ._runtime.host import steady
 from .backoff import persistent_for
 from .errors import BeeOSError, Cancelled, ConfigError, GrantError
-from .wire import _grants
 from .wire import _grants as rules
 from .wire._answers import Lease
 from .wire._assumed import record_of
@@ -72,7 +71,7 @@ class Verifier:
         return verified
 
     def _verify(self, compact: str, keys: KeySet) -> tuple[VerifiedToken, list[str]]:
-        token = _grants.parse_token(compact)
+        token = rules.parse_token(compact)
         kid, cache = token.header["kid"], core_of(keys)
         key = cache.cached(kid) or cache.key(kid)
         self._check_sets_apart()

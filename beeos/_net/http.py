@@ -249,7 +249,7 @@ class Http:
         if found:
             return found
         self._check(origin)  # Cloud names the sockets' and the files' origins only later
-        from .adapter import Endpoint
+        from .adapter import Endpoint  # late, so that gevent can still patch before it
 
         if len(self._endpoints) >= _MAX_ORIGINS:
             self._endpoints = {}  # their pools close once the calls that use them are done

@@ -225,10 +225,8 @@ class Client(HttpClient):
     def _pinned(self) -> Caller:
         """For one reply, which stops with the lease and the operation that it began under."""
         scope, work = self._core.scope, self._core.work
-        pinned, detect_proxies = (
-            Pinned(scope, self._core.lease()),
-            scope.detect_proxies or bool(work),
-        )
+        pinned = Pinned(scope, self._core.lease())
+        detect_proxies = scope.detect_proxies or bool(work)
         return Caller(self._core.http, Scope(pinned, scope.stop, PERSISTENT, detect_proxies, work))
 
     def _page(

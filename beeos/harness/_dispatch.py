@@ -354,7 +354,7 @@ class Roster:
         return any(each.slot.lane == lane and each.is_undecided for each in self._held)
 
     def _may_keep_slot(self, operation: Operation) -> bool:
-        ordered = isinstance(_lane(operation.invocation), str)
+        ordered = isinstance(operation.slot.lane, str)
         return (
             ordered and operation.ticket.lease == self._lease and len(self._kept) < _MAX_KEPT_SLOTS
         )

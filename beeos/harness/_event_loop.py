@@ -75,14 +75,13 @@ class EventLoop:
         # The task sees the worker's context variables, which bind the SDK's clients to its call.
         self._loop.call_soon_threadsafe(start, context=contextvars.copy_context())
         cancel = partial(self._loop.call_soon_threadsafe, _once(lambda: started.result().cancel()))
-        cancelled.watchers.add(cancel)
         self._awaited[threading.current_thread()] = pending
         try:
-            if cancelled.is_set():
-                cancel()
-            result, error = ended.result()
+            with cancelled.watched_by(cancel):
+                if cancelled.is_set():
+                    cancel()
+                result, error = ended.result()
         finally:
-            cancelled.watchers.discard(cancel)
             del self._awaited[threading.current_thread()]
         if isinstance(error, asyncio.CancelledError) and cancelled.is_set():
             raise Cancelled("the handler's task is cancelled")

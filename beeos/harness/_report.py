@@ -452,10 +452,8 @@ class ClearReport(CallReport):
         return None
 
     def verdict(self, response: JsonObject) -> JsonObject:
-        has_cleared = response["outcome"] == "succeeded" and response["result"] != {
-            "cleared": False
-        }
-        if has_cleared and self._stage is Stage.OPEN:
+        has_declined = response.get("result") == {"cleared": False}
+        if response["outcome"] == "succeeded" and not has_declined and self._stage is Stage.OPEN:
             try:
                 self._require("reset_done")
                 self._require("commit")

@@ -30,6 +30,8 @@ from ._client import Client, Loop
 if TYPE_CHECKING:
     from ._pty import Pty
 
+log = logging.getLogger("beeos.terminal")
+
 MAX_TERMINALS = 8
 _ENDING_TIME = 5.0
 _ABANDONED_AFTER = 3600.0  # seconds of silence, after which a terminal gives way to a new one
@@ -153,8 +155,6 @@ class Shell:
             for each in ending:
                 each.join(deadline - steady())
 
-
-log = logging.getLogger("beeos.terminal")
 
 MAX_REPLAY = 1 << 20  # characters
 _OVERHEAD = 32  # counted for each frame that is kept, so that tiny ones are bounded too

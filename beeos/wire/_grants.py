@@ -66,7 +66,7 @@ def parse_token(compact: str) -> Token:
 
 
 def key_id(compact: str) -> str | None:
-    """The kid alone, which costs less than `parse`. None if the header is malformed."""
+    """The kid alone, which costs less than `parse_token`. None if the header is malformed."""
     try:
         return str(as_object(decode(_from_b64url(compact.partition(".")[0]))).get("kid"))
     except BeeOSError:
