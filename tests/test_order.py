@@ -138,8 +138,13 @@ def test_started_goes_beside_the_runs_start_and_the_handler_waits_for_both(cloud
     assert [each["type"] for each in held.messages] == ["runtime_operation_started"]
 
 
-def test_started_comes_before_the_response_even_if_the_run_is_refused(cloud):
-    cloud.serve(lambda prompt: "never")
+@pytest.mark.parametrize("senders_are_late", [False, True])
+def test_started_comes_before_the_response_even_if_the_run_is_refused(
+    cloud, monkeypatch, senders_are_late
+):
+    harness = cloud.serve(lambda prompt: "never")
+    if senders_are_late:
+        monkeypatch.setattr(session(harness)._services.http.senders, "submit", lambda job: None)
     cloud.inject(APPEND, delay=0.3)
     cloud.inject(RUN_START, status=409)
     kinds = [each["type"] for each in cloud.prompt("hi").wait().messages]

@@ -390,12 +390,10 @@ class PromptReport(CallReport):
         announced = self.services.http.senders.begin(announce)
         try:
             self._start_run(cancelled)
-        except BaseException:
-            if not announced.cancel():
-                announced.exception()  # waits, since `started` must not follow the response
-            raise
+        finally:  # `started` comes before the response, even before a refusal
+            finished = announce() if announced.cancel() else announced.result()
         core_of(self.reply).run = self.run
-        return announce() if announced.cancel() else announced.result()
+        return finished
 
     def _start_run(self, stop: threading.Event | None = None) -> None:
         """Raises OperationError if Cloud does not let the prompt run."""
