@@ -11,8 +11,9 @@ import time
 import pytest
 
 from beeos import Harness, OperationError, journal
+from beeos._runtime import scheduler
 from beeos.errors import ConfigError
-from beeos.harness import _requests
+from beeos.harness import _dispatch, _requests
 from support import PATIENCE, TESTDATA, session, until
 
 
@@ -339,3 +340,38 @@ def test_the_requests_in_a_stored_journal_are_taken_up(cloud, serve):
     assert "cut short" in answer_to(cloud, rows["began"])[1]["error"]
     assert answer_to(cloud, rows["finished"])[1] == {"text": "héllo 🐝"}
     assert not cloud.answers(rows["settled"])
+
+
+def test_only_so_many_of_one_channel_run_at_once(cloud, serve, gate, monkeypatch):
+    def echo(request):
+        ran.append(request.text)
+        if request.conversation_id == "busy":
+            gate.wait(PATIENCE)
+        return request.text
+
+    monkeypatch.setattr(_dispatch, "MAX_IN_CHANNEL", 2)
+    ran = []
+    harness = serve(echo)
+    asked = [cloud.ask(text, conversation_id="busy") for text in "abcde"]
+    until(lambda: harness.stats()["operations_held"] == 5 and len(ran) == 2)
+    cloud.press_stop(asked[2])
+    assert answer_to(cloud, asked[2])[0] == "agent_reply_error"
+    assert answer_to(cloud, cloud.ask("x"))[1] == {"text": "x"} and sorted(ran) == list("abx")
+    gate.set()
+    assert [answer_to(cloud, asked[at])[1]["text"] for at in (0, 1, 3, 4)] == list("abde")
+    until(lambda: not session(harness)._services.workers._lanes)
+    assert session(harness)._services.workers.waiting == 0
+
+
+@pytest.mark.parametrize("timeout", [0.01, 3600])  # so that reporters fail, and then workers
+def test_one_failing_channel_holds_up_no_report_and_no_prompt(cloud, serve, monkeypatch, timeout):
+    monkeypatch.setattr(scheduler, "SLOW_AFTER", 0.05)
+    harness = serve(lambda request: "yes", request_timeout=timeout, drain_timeout=0)
+    cloud.inject(SEND, delay=3600, times=math.inf)
+    for _ in range(300):
+        cloud.ask("hi", conversation_id="sick")
+    until(lambda: harness.stats()["operations_held"] == 300)
+    assert cloud.prompt("hi").wait().text == "a reply"
+    assert cloud.prompt("late", deadline=-5).wait().outcome == "expired"
+    assert session(harness)._services.reporters._running <= 2
+    cloud.fence_lease(60)  # so that the stop has no last reports to wait for

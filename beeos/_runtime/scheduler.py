@@ -1,9 +1,9 @@
 """Runs work on a bounded number of workers, in order within each lane, and keeps timers.
 
 A lane is a queue, such as one conversation's, and a slot is a place in it. Only the first slot of a
-lane runs its work, and those behind it hold no worker. A slot keeps its place, with or without
-work, until it is left. Work that only waits may step aside, so that other work takes its place, and
-may later step back.
+lane runs its work, or the first few of a wide lane, and those behind hold no worker. A slot keeps
+its place, with or without work, until it is left. Work that only waits may step aside, so that
+other work takes its place, and may later step back.
 
 Any thread may call. Work runs on the `worker` threads, and timers on the `timer` thread. The
 scheduler's lock guards the lanes, every slot and the counts. The timers' lock, and then a pool's,
@@ -13,6 +13,7 @@ are taken inside it. Neither work nor a timer's callback runs under any of them.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import threading
@@ -93,8 +94,8 @@ class Timers:
 class Slot:
     """Its scheduler's lock guards it."""
 
-    def __init__(self, lane: Hashable, name: str) -> None:
-        self.lane, self.name = lane, name
+    def __init__(self, lane: Hashable, name: str, width: int) -> None:
+        self.lane, self.name, self.width = lane, name, width
         self.work: Work | None = None  # until a worker takes it
         self.worker: threading.Thread | None = None  # while the work runs
         self.left = False
@@ -129,7 +130,7 @@ class Scheduler:
         self._aside: set[Slot] = set()
         self._slow: set[object] = set()  # the waits that have taken long
         self.stuck: set[Slot] = set()
-        self.waiting = 0  # slots that are behind another in their lane
+        self.waiting = 0  # slots that must wait for others in their lane
 
     @property
     def spare(self) -> int:
@@ -150,11 +151,11 @@ class Scheduler:
         slot = self.enter(lane, "")
         self.run(slot, partial(call_each, [work, partial(self.leave, slot)]))
 
-    def enter(self, lane: Hashable, name: str) -> Slot:
-        """Take the last place in a lane. `name` is for the log."""
-        slot = Slot(lane, name)
+    def enter(self, lane: Hashable, name: str, width: int = 1) -> Slot:
+        """Take the last place in a lane, whose first `width` slots run. `name` is for the log."""
+        slot = Slot(lane, name, width)
         with self._lock:
-            if lane in self._lanes:
+            if len(self._lanes.get(lane, ())) >= width:
                 self.waiting += 1
             self._lanes.setdefault(lane, deque()).append(slot)
         return slot
@@ -233,16 +234,17 @@ class Scheduler:
         return self._workers + replaced + len(self._aside) - self._running
 
     def _mark_if_ready(self, slot: Slot) -> None:
-        if slot.work and not slot.worker and self._lanes[slot.lane][0] is slot:
+        front = itertools.islice(self._lanes.get(slot.lane, ()), slot.width)
+        if slot.work and not slot.worker and slot in front:
             self._ready[slot] = None
 
     def _vacate(self, slot: Slot) -> None:
         lane = self._lanes[slot.lane]
         lane.remove(slot)
-        if lane:
+        if len(lane) >= slot.width:
             self.waiting -= 1
-            self._mark_if_ready(lane[0])
-        else:
+            self._mark_if_ready(lane[slot.width - 1])
+        elif not lane:
             del self._lanes[slot.lane]
 
     def _let_back_in(self) -> None:

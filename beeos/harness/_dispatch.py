@@ -50,6 +50,7 @@ _TRY_EVERY = 0.5
 _KEYS = "grant keys", None  # the lane in which they are fetched and waited for
 _LAST_REPORTS = 3.0  # seconds to report the operations that a stop cuts short
 _MAX_KEPT_SLOTS = 1_024
+MAX_IN_CHANNEL = 32  # requests that run at once, so that a failing channel leaves room for others
 
 
 class Dispatcher:
@@ -257,6 +258,7 @@ class Roster:
     def add(self, report: Report, entry: Entry | None) -> Operation:
         """The operation takes its slot in its lane, and waits there for `run` or an interrupt."""
         ticket, lane = report.ticket, _lane(report.invocation)
+        width = MAX_IN_CHANNEL if report.invocation.is_request else 1
         with self._changed:
             if ticket.lease != self._lease:  # Cloud may never return an earlier lease's deliveries
                 self._lease = ticket.lease
@@ -265,7 +267,7 @@ class Roster:
             may_have_waited = entry is None and report.seen_before
             if isinstance(report, PromptReport) and may_have_waited and self._is_busy(lane):
                 report.take_as_never_started()
-            slot = self._kept.pop(report.id, None) or self._scheduler.enter(lane, report.id)
+            slot = self._kept.pop(report.id, None) or self._scheduler.enter(lane, report.id, width)
             operation = Operation(report, slot, self._stops, self._remove)
             self._held[operation], self._by_id[report.id] = [ticket], operation
             ticket.lost.watchers.add(operation.release)
@@ -366,7 +368,9 @@ class Roster:
 
 
 def _lane(invocation: Invocation) -> Hashable:
-    """A conversation's id, or else a lane that only this operation's redeliveries share."""
+    """A conversation's id, a request's channel, or a lane that only its redeliveries share."""
+    if invocation.is_request:
+        return "channel", invocation.conversation_id
     ordered = invocation.method.startswith("session/") and invocation.method != CANCEL
     if ordered and invocation.conversation_id:
         return invocation.conversation_id
