@@ -375,3 +375,37 @@ def test_one_failing_channel_holds_up_no_report_and_no_prompt(cloud, serve, monk
     assert cloud.prompt("late", deadline=-5).wait().outcome == "expired"
     assert session(harness)._services.reporters._running <= 2
     cloud.fence_lease(60)  # so that the stop has no last reports to wait for
+
+
+@pytest.mark.cloud(realtime_history=False)
+@pytest.mark.parametrize("refusals", [2, 3])
+def test_a_look_that_is_refused_is_tried_again(cloud, serve, monkeypatch, caplog, refusals):
+    monkeypatch.setattr(_requests, "_TRY_EVERY", 0.01)
+    serve(lambda request: request.text)
+    answer_to(cloud, cloud.ask("one", conversation_id="known"))
+    outage = cloud.inject(TOKEN, status=503, times=math.inf)
+    cloud.drop_socket("realtime")
+    missed = cloud.ask("two", conversation_id="known")
+    cloud.inject(LIST, status=403, times=refusals)
+    outage.clear()
+    if refusals == 3:
+        until(lambda: "cannot be read for missed requests" in caplog.text)
+        answer_to(cloud, cloud.ask("heard", conversation_id="known"))
+        cloud.drop_socket("realtime")
+    assert answer_to(cloud, missed)[1] == {"text": "two"}
+
+
+@pytest.mark.cloud(realtime_history=False)
+def test_a_channels_marker_follows_the_requests_that_are_heard(cloud, serve):
+    def marker_after(text):
+        asked = cloud.ask(text, conversation_id="known")
+        answer_to(cloud, asked)
+        return requests._channels["known"].request_id == asked["id"]
+
+    requests = session(serve(lambda request: request.text))._requests
+    until(lambda: requests._heard_since)
+    assert marker_after("one") and marker_after("two")
+    before = requests._heard_since
+    cloud.drop_socket("realtime")
+    until(lambda: requests._channels["known"].known_until >= (requests._looked_since or 0) > before)
+    assert marker_after("three")

@@ -5,7 +5,8 @@ for requests what Cloud's queue does for prompts:
 
 - One that is let go, because the lease was lost or its answer failed, is offered again.
 - At a start, those that the journal holds unanswered are offered again.
-- After a gap in the socket, each known channel is read from its last known request onwards.
+- After a gap in the socket, each known channel is read from its marker onwards. That is a request
+  before which none can have been missed.
 
 The socket's thread only takes note of a row, and errands do the rest. Any thread may finish a
 ticket. `_handing_over` is held from the journal's note until the dispatcher has the request.
@@ -15,6 +16,7 @@ ticket. `_handing_over` is held from the journal's note until the dispatcher has
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import threading
 from functools import partial
@@ -38,6 +40,7 @@ from ._stop import LOOKS_A_SECOND
 MAX_HELD = 1_000
 MAX_CHANNELS = 256  # those that are known are the ones that were used last
 _TRY_EVERY = 2.0  # seconds
+_MAX_REFUSALS = 3  # of one look at a channel
 _PROMPT_COMES_WITHIN = 0.25  # seconds. A chat message is most often the row of a prompt.
 
 
@@ -45,6 +48,11 @@ class _Waiting(NamedTuple):
     request: Invocation
     heard_at: float  # on the socket, which would have brought its Stop since
     is_doubtful: bool  # it may still turn out to be a prompt's row
+
+
+class _Marker(NamedTuple):
+    request_id: str
+    known_until: float  # no request that came before this moment was missed
 
 
 class Requests:
@@ -56,11 +64,12 @@ class Requests:
         self._services, self._keeper, self._dispatcher = services, keeper, dispatcher
         self._handler, self._closed = handler, services.closed
         self._chat = chat.Client(services.transport, Scope(keeper, self._closed, ONCE, True))
+        self._heard_since: float | None = None  # as the socket last said; None while it is down
         self._looked_since: float | None = None
         self._handing_over, self._lock = threading.Lock(), threading.Lock()
         self._waiting: dict[str, _Waiting] = {}  # for the dispatcher
         self._tickets: dict[str, Ticket] = {}  # of those that it has
-        self._channels: dict[str, str] = {}  # each with a request after which one may be missed
+        self._channels: dict[str, _Marker] = {}
 
     @property
     def are_on_their_way(self) -> bool:
@@ -70,7 +79,7 @@ class Requests:
     def recover(self) -> None:
         """Take up where the last process on this journal left off."""
         for entry in self._services.journal.requests(4 * MAX_CHANNELS) if self._handler else ():
-            self._note_channel(entry.run["conversation_id"], entry.operation_id)
+            self._note_channel(entry.run["conversation_id"], entry.operation_id, -math.inf)
             if entry.state in ("received", "began", "finished"):
                 self._hold(entry.run, -math.inf, is_new=False)
 
@@ -95,6 +104,7 @@ class Requests:
                 ticket.lost.set()
 
     def on_socket_change(self, heard_since: float | None) -> None:
+        self._heard_since = heard_since
         if heard_since not in (None, self._looked_since):  # so it is up, and may have missed some
             self._looked_since = heard_since
             with self._lock:
@@ -161,7 +171,7 @@ class Requests:
                 self._services.journal.receive(id, request.method, _assumed.note_of(request.row))
             except StateError as error:
                 self._services.fail(error)
-            self._note_channel(str(request.conversation_id), id)
+            self._note_channel(str(request.conversation_id), id, waiting.heard_at)
             source = Pinned(self._keeper, self._keeper.current())
             item: Delivery = {"deliveryId": id, "redelivered": False, "idleMs": 0, "message": None}
             ticket = Ticket(item, source, partial(self._finish, request), waiting.heard_at)
@@ -183,18 +193,21 @@ class Requests:
 
     # The second look
 
-    def _note_channel(self, channel: str, request_id: str) -> None:
-        """Only a look moves a channel on, since one may be missed before the next is heard."""
+    def _note_channel(self, channel: str, request_id: str, heard_at: float) -> None:
+        """After a gap the marker stays where it is, until a look has moved it."""
+        heard = _Marker(request_id, heard_at)
         with self._lock:
-            self._channels[channel] = self._channels.pop(channel, request_id)
+            marker, since = self._channels.pop(channel, heard), self._heard_since
+            has_missed_none = since is not None and since <= marker.known_until <= heard_at
+            self._channels[channel] = heard if has_missed_none else marker
             if len(self._channels) > MAX_CHANNELS:
                 del self._channels[next(iter(self._channels))]
 
-    def _plan_look(self, delay: float, channel: str) -> None:
+    def _plan_look(self, delay: float, channel: str, refusals: int = 0) -> None:
         lane = "look", channel
-        self._services.plan_errand(delay, lane, lane, partial(self._look, channel))
+        self._services.plan_errand(delay, lane, lane, partial(self._look, channel, refusals))
 
-    def _look(self, channel: str) -> None:
+    def _look(self, channel: str, refusals: int) -> None:
         asked: dict[str, Message] = {}
         answered = set()
 
@@ -207,21 +220,25 @@ class Requests:
                     answered.add(str(row.get("reply_to")))
             return page
 
-        known = self._channels.get(channel)
-        if known is None:
+        marker = self._channels.get(channel)
+        if marker is None:
             return
+        known, began = marker.request_id, steady()
         try:
             self._services.channels.read(fetch, channel, known, 0, to_end=True)
         except BeeOSError as error:
-            log.debug("channel %r cannot be read for missed requests: %s", channel, error)
-            if is_temporary(error) or isinstance(error, LeaseLost):
+            if not (is_temporary(error) or isinstance(error, (LeaseLost, Cancelled))):
+                refusals += 1
+            level = logging.DEBUG if refusals < _MAX_REFUSALS else logging.WARNING
+            log.log(level, "channel %r cannot be read for missed requests: %s", channel, error)
+            if refusals < _MAX_REFUSALS:
                 a_round = len(self._channels) / LOOKS_A_SECOND
-                self._plan_look(max(_TRY_EVERY, a_round, error.retry_after or 0), channel)
+                self._plan_look(max(_TRY_EVERY, a_round, error.retry_after or 0), channel, refusals)
             return
         ids = sorted(asked, key=lambda id: int(asked[id].get("offset", 0)))
         for id in ids[ids.index(known) + 1 :] if known in asked else ids:
             if id not in answered:
                 self._hold(asked[id], -math.inf)
         with self._lock:
-            if ids and channel in self._channels:
-                self._channels[channel] = ids[-1]
+            if channel in self._channels:
+                self._channels[channel] = _Marker(ids[-1] if ids else known, began)
