@@ -124,13 +124,42 @@ def test_only_the_end_is_read_again_where_a_reply_stands_in_for_its_prompt(newes
     assert [row["id"] for row in past.last_turns()] == ["r198"] and len(asked_for) <= 2
 
 
+def test_a_row_that_one_conversation_hides_moves_no_cut_in_another():
+    def read(name, row_id, *names):
+        rows = [
+            {
+                "id": id,
+                "offset": at,
+                "body": id,
+                "type": "agent_reply" if to else "chat_message",
+                "state": "completed",
+                "reply_to": to,
+            }
+            for at, (id, _, to) in enumerate((each.partition(">") for each in names), 1)
+        ]
+        return history.read(pages(rows, 2, True, True), name, row_id, 1).last_turns()
+
+    history = _history.History()
+    read("odd", "gone", "a", "b", "r>gone")
+    past = read("c", "asked", "a", "ra>a", "asked", "q1", "q2", "q3", "r>asked")
+    assert [row["id"] for row in past] == ["ra"]
+
+
+def test_a_row_just_before_the_bookmark_costs_no_walk_from_the_start():
+    rows = [{"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x"} for n in range(99)]
+    fetch, history, asked_for = pages(rows, 10, False, True), _history.History(), []
+    history.read(fetch, "c", "95", 0)
+    assert history.read(lambda at: asked_for.append(at) or fetch(at), "c", "85", 0).row
+    assert asked_for == ["89", "79", "89"]
+
+
 def test_what_is_remembered_is_bounded(monkeypatch):
     monkeypatch.setattr(_history, "_MAX_BOOKMARKS", 10)
     history = _history.History()
     rows = [{"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x"} for n in range(99)]
     for name in range(100):
         history.read(pages(rows, 2, False, True), str(name), "98", 5)
-    assert [len(each) for _, each in history._bookmarks.values()] == [16] * 10
+    assert [len(each.pages) for each in history._bookmarks.values()] == [16] * 10
 
 
 @pytest.mark.parametrize("newest_first", [False, True])

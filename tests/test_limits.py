@@ -166,7 +166,8 @@ def test_our_thinking_gives_way_to_inherited_parts(restored):
     assert 1022 << 10 < len(encode(patch)) < 1 << 20
 
 
-def test_a_huge_conversation_evicts_no_other_and_reads_only_its_end():
+def test_a_huge_conversation_evicts_no_other_and_reads_only_its_end(monkeypatch):
+    monkeypatch.setattr(_history, "_MAX_BOOKMARKS", 2)
     rows = [
         {"id": str(n), "offset": n + 1, "type": "chat_message", "body": "x"} for n in range(300)
     ]
@@ -181,11 +182,8 @@ def test_a_huge_conversation_evicts_no_other_and_reads_only_its_end():
     history.read(fetch, "small", "25", 5)
     history.read(fetch, "huge", "295", 20)
     cursors.clear()
-    assert len(history.read(fetch, "huge", "297", 20).last_turns()) == 20 and cursors == [
-        270,
-        280,
-        290,
-    ]
+    assert len(history.read(fetch, "huge", "297", 20).last_turns()) == 20
+    assert cursors == [270, 280, 290]
     assert len(history.read(fetch, "huge", "280", 20).last_turns()) == 20
     assert history._bookmarks["small"]
 

@@ -42,6 +42,12 @@ class _Page(NamedTuple):
     turns: int  # how many it has before the cut
 
 
+class _Bookmark(NamedTuple):
+    version: object  # of the conversation
+    pages: list[_Page]
+    hides_rows: bool  # the last answer that was found there had no row before it
+
+
 def all_rows(fetch: Fetch) -> list[Message]:
     """Every row since the last clear, oldest first."""
 
@@ -55,8 +61,11 @@ def all_rows(fetch: Fetch) -> list[Message]:
 class Walk:
     """What one pass through the pages has found out about a row. It does no I/O."""
 
-    def __init__(self, row_id: str, limit: int, is_newest_first: bool | None) -> None:
+    def __init__(
+        self, row_id: str, limit: int, is_newest_first: bool | None, hides_rows: bool
+    ) -> None:
         self._row_id, self._limit, self.is_newest_first = row_id, limit, is_newest_first
+        self.hides_rows = hides_rows
         self.row: Message | None = None
         self.answered = False
         self.version: tuple[object, ...] = ()
@@ -67,8 +76,10 @@ class Walk:
         self._count = 0  # of those before the cut
 
     @property
-    def has_enough_turns(self) -> bool:
-        return self._count >= self._limit
+    def is_whole(self) -> bool:
+        """Whether older rows could change nothing."""
+        has_found_cut = self.row is not None or (self.answered and self.hides_rows)
+        return has_found_cut and self._count >= self._limit
 
     @property
     def may_be_cleared(self) -> bool:
@@ -116,10 +127,8 @@ class History:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Each has a version of the conversation, and pages. The longest unused comes first.
-        self._bookmarks: dict[str, tuple[object, list[_Page]]] = {}
+        self._bookmarks: dict[str, _Bookmark] = {}  # the longest unused comes first
         self._is_newest_first: bool | None = None  # as the last walk of two pages or more found it
-        self._shows_rows = True  # whether the last walk to find an answer saw its row too
 
     def read(
         self, fetch: Fetch, conversation_id: str, row_id: str, limit: int, *, to_end: bool = False
@@ -127,57 +136,52 @@ class History:
         """Find a user's row, its answer and `limit` turns. `to_end` fetches all later rows too."""
 
         def walk_from(cursor: str | None = None, version: object = None) -> Walk:
-            walk = Walk(row_id, limit, self._is_newest_first)
+            walk = Walk(row_id, limit, self._is_newest_first, known.hides_rows)
             for at, page in _pages(fetch, cursor, version):
                 walk.add(at, page)
-                if walk.is_newest_first and self._is_whole(walk):
+                if walk.is_newest_first and walk.is_whole:
                     break
                 if walk.is_newest_first is False and walk.answered and not to_end:
                     break
             return walk
 
         with self._lock:
-            version, pages = self._bookmarks.get(conversation_id, (None, []))
-        skipped, walk = _pages_to_skip(pages, limit), None
-        if skipped is not None:
+            known = self._bookmarks.get(conversation_id, _Bookmark(None, [], False))
+        for skipped in _pages_to_skip(known.pages, limit):
             try:
-                walk = walk_from(pages[skipped].cursor, version)
+                walk = walk_from(known.pages[skipped].cursor, known.version)
             except (_StartAgain, ApiError) as error:  # the cursor may have expired
                 if error.transient:
                     raise
-        if walk and self._is_whole(walk):
-            self._learn(conversation_id, walk, pages[:skipped])
-        else:
-            walk = _again_if_cleared(walk_from)
-            self._learn(conversation_id, walk, [])
+                break
+            if walk.is_whole:
+                self._learn(conversation_id, walk, known.pages[:skipped])
+                return walk
+        walk = _again_if_cleared(walk_from)
+        self._learn(conversation_id, walk, [])
         return walk
-
-    def _is_whole(self, walk: Walk) -> bool:
-        """Whether older rows could change nothing."""
-        has_found_cut = walk.row is not None or (walk.answered and not self._shows_rows)
-        return has_found_cut and walk.has_enough_turns
 
     def _learn(self, conversation_id: str, walk: Walk, skipped: list[_Page]) -> None:
         if walk.is_newest_first is not None:
             self._is_newest_first = walk.is_newest_first
-        if walk.answered:
-            self._shows_rows = walk.row is not None
-        pages = [page for page in skipped + walk.pages if page.cursor][-_MAX_PAGES:]
+        hides_rows = walk.row is None and (walk.answered or walk.hides_rows)
+        passed = [] if walk.is_newest_first else skipped + walk.pages
+        pages = [page for page in passed if page.cursor][-_MAX_PAGES:]
         with self._lock:
             self._bookmarks.pop(conversation_id, None)
-            if pages and not walk.is_newest_first:
-                self._bookmarks[conversation_id] = walk.version, pages
+            if pages or hides_rows:
+                self._bookmarks[conversation_id] = _Bookmark(walk.version, pages, hides_rows)
             if len(self._bookmarks) > _MAX_BOOKMARKS:
                 del self._bookmarks[next(iter(self._bookmarks))]
 
 
-def _pages_to_skip(pages: list[_Page], limit: int) -> int | None:
-    """So many that the rest still hold `limit` turns. None if not even all of them do."""
+def _pages_to_skip(pages: list[_Page], limit: int) -> list[int]:
+    """So many that the rest still hold `limit` turns. Then one less, for a row that is older."""
     for index in reversed(range(len(pages))):
         limit -= pages[index].turns
         if limit <= 0:
-            return index
-    return None
+            return [index, index - 1] if index else [index]
+    return []
 
 
 def _pages(
