@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from beeos import Transport, chat, load_key
+from beeos._runtime import threads
 from beeos._runtime.host import steady
 from beeos.chat import _draft, _reply
 from beeos.chat._reply import Pace
@@ -206,3 +207,52 @@ def test_a_reply_that_is_parked_can_still_flush_and_end(cloud, new_client):
         hurry()
         assert body(cloud).endswith(piece)
     assert list(turns._line) == [print]
+
+
+def test_a_parked_reply_asks_for_no_thread_at_each_write(cloud, new_client, monkeypatch):
+    monkeypatch.setattr(_draft, "_LONGEST_PAUSE", 3600)
+    client, jobs = new_client(0.001), []
+    http, reply = client._core.http, client.stream(cloud.conversation_id)
+    http.turns.ask(print)  # which never takes its turn
+    reply.write("a")
+    reply.think("t" * 400_000)
+    reply.flush()
+    reply.think("more")
+    until(lambda: reply._core._parts_due > steady() + 10)
+    reply.write("b")
+    until(lambda: reply._core._is_parked)
+    with monkeypatch.context() as patch:
+        patch.setattr(http.senders, "submit", jobs.append)
+        reply.write("c")
+    assert not jobs
+    reply.complete()
+
+
+def test_a_flush_asks_again_for_a_thread_that_was_refused(cloud, new_client, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    reply = new_client(0.1).stream(cloud.conversation_id)
+    with monkeypatch.context() as patch:
+        patch.setattr(threads, "spawn", refuse)
+        reply.write("a")
+    reply.flush()
+    assert body(cloud) == "a"
+    reply.complete()
+
+
+@pytest.mark.parametrize("how", ["write", "flush"])
+def test_a_stop_ends_a_wait_for_a_patch_that_hangs(cloud, how):
+    def answer(prompt):
+        prompt.reply.write("x" * 2 * _reply._MAX_UNSENT)
+        with pytest.raises(Cancelled):
+            prompt.reply.write("y") if how == "write" else prompt.reply.flush()
+        raised.set()
+
+    raised, slow = threading.Event(), cloud.inject(PATCH, delay=3600)
+    cloud.serve(answer, drain_timeout=0)
+    prompt = cloud.prompt("hi")
+    until(lambda: slow.hits)
+    cloud.press_stop(prompt)
+    assert raised.wait(PATIENCE)
+    cloud.fence_lease(60)  # so that the stop has no last reports to wait for

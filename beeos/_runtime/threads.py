@@ -263,6 +263,11 @@ class Pool:
             if self._idle:
                 self._idle.pop().release()
                 return
+        self.ask_for_thread()
+
+    def ask_for_thread(self) -> None:
+        """Start one if a job has none. The system may have refused the last one."""
+        with self._lock:
             needs_thread = len(self._jobs) > self._starting
         try:
             if needs_thread:

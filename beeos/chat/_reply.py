@@ -21,7 +21,7 @@ import logging
 import math
 import threading
 import uuid
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
 from typing_extensions import get_args
 
@@ -137,7 +137,7 @@ class Reply(Face["Stream"]):
         return self.add_part({**part, "name": sent["fileName"], "size": size})
 
     def flush(self) -> None:
-        """Wait until Cloud has all that was written before this call."""
+        """Wait until Cloud has all that was written before this call, or raise as a write does."""
         self._core.flush()
 
     def complete(self, stop_reason: StopReason = "end_turn") -> None:
@@ -202,6 +202,7 @@ class Stream:
         self._draft = Draft(row)
         self.ending = _assumed.ending_of(row) if row else None  # decided, maybe not yet sent
         self.ended = self.ending is not None  # Cloud has an ending, ours or not, or will take none
+        self._is_cancelled = False  # that ending is a cancel of its operation
         self._has_sender = self._is_in_line = self._is_parked = False
         self._parts_due = -math.inf  # if the sender sleeps until large parts are due
         self._flushed = self._draft.mark()  # what the latest flush waits for
@@ -250,14 +251,25 @@ class Stream:
 
     def _wait_until_writable(self) -> None:
         """Under the lock. Raises if the reply takes no more."""
-        while self._draft.unsent > _MAX_UNSENT and self._has_sender:
-            if on_event_loop():
-                break  # it must never wait. The limit on a whole reply bounds what gathers.
-            self._changed.wait()
+        # An event loop must never wait. The limit on a whole reply bounds what gathers there.
+        if self._draft.unsent > _MAX_UNSENT and not on_event_loop():
+            self._wait_for_sender(lambda: self._draft.unsent <= _MAX_UNSENT)
+        self._raise_if_closed()
+
+    def _raise_if_closed(self) -> None:
         if self._error:
             raise self._error
+        if self._is_cancelled:
+            raise Cancelled("the operation is cancelled")
         if self.ending:
             raise ReplyClosed(f"the reply has ended as {self.ending.state}")
+
+    def _wait_for_sender(self, is_done: Callable[[], bool]) -> None:
+        """Under the lock. An ending ends the wait too, since the sender then stops."""
+        while not self._changed.wait_for(
+            lambda: is_done() or self.ending or not self._has_sender, 1
+        ):
+            self._http.senders.ask_for_thread()
 
     def add_last(self, text: str) -> None:
         """Add text that can travel with the ending."""
@@ -267,22 +279,23 @@ class Stream:
                 self._draft.append(text)
 
     def flush(self) -> None:
-        """Wait for what was written so far, and raise the error that stopped the sender."""
+        """Wait for what was written so far, or raise what keeps it from being sent."""
         warn_if_on_event_loop("reply.flush()")
         self._check_process()
         with self._lock:
             mark = self._flushed = self._draft.mark()
             self._wake_sender()
-            self._changed.wait_for(lambda: self._draft.has_stored(mark) or not self._has_sender)
-            if self._error:
-                raise self._error
+            self._wait_for_sender(lambda: self._draft.has_stored(mark))
+            is_stored = self.ended or self._draft.has_stored(mark)
+            if self._error or self._is_cancelled or not is_stored:
+                self._raise_if_closed()
 
-    def seal(self, ending: Ending) -> None:
+    def seal(self, ending: Ending, *, is_cancelled: bool = False) -> None:
         """Take no more writes. The first ending stands."""
         self._check_process()
         with self._lock:
             if self.ending is None:
-                self.ending = ending
+                self.ending, self._is_cancelled = ending, is_cancelled
                 self._draft.finish(ending)
                 self._wake_sender()
         self._http.turns.leave(self._wake, 0)  # now, since its ending may take long
@@ -345,10 +358,10 @@ class Stream:
             while self._takes_patches and (wait := self._due() - steady()) > 0:
                 if stop.is_set() and self._pace.failures:
                     raise Cancelled("stopped while waiting to retry")
+                self._parts_due = -math.inf if self._is_in_line else self._draft.due
                 if wait == math.inf:  # behind others in line, where a crowd should hold no threads
                     self._is_parked = True
                     return False
-                self._parts_due = self._draft.due
                 self._changed.wait(wait)
             self._parts_due, self._is_in_line = -math.inf, False
             has_patch = self._takes_patches and bool(self._request or self._draft.changed)

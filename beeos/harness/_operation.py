@@ -376,7 +376,7 @@ class Operation:
     def _block_handler(self, response: JsonObject, reason: CancelReason) -> None:
         self.report.cancel_reason = reason
         if self.report.reply:
-            core_of(self.report.reply).seal(_assumed.ending_for(response))
+            core_of(self.report.reply).seal(_assumed.ending_for(response), is_cancelled=True)
         self._cancelled.set()
 
     def _may_come_back(self, error: Exception) -> bool:
