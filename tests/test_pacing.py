@@ -94,6 +94,16 @@ def test_replies_that_wait_to_retry_hold_up_no_other_and_end_with_the_transport(
     until(lambda: not any(reply._core._has_sender for reply in replies))
 
 
+def test_a_close_just_after_a_failed_patch_ends_its_retries(cloud, new_client):
+    client = new_client(0.1)
+    reply = client.stream(cloud.conversation_id)
+    cloud.inject(PATCH, status=429, headers={"Retry-After": "25"})
+    client._transport._core.observers.append(lambda *answer: client._transport.close())
+    reply.write("x")
+    with pytest.raises(Cancelled):
+        reply.flush()
+
+
 def test_the_gap_grows_with_slow_answers_and_429s_and_shrinks_again():
     pace = Pace(0.1, math.inf)
     pace.passed(0, 0.02)

@@ -342,7 +342,11 @@ class Stream:
         """The sender's loop. It ends at a turn with nothing to send, and a write starts another."""
         with self._talking:
             try:
-                while self._wait_until_due():
+                stop = self._caller.stop
+                while self._wait_until_due(stop):
+                    # A close replaces the event, so retries keep the one of their first try.
+                    if not self._pace.failures:
+                        stop = self._caller.stop
                     self._send_patch()
             except Exception as error:
                 failure = error if isinstance(error, BeeOSError) else BeeOSError(repr(error))
@@ -351,9 +355,8 @@ class Stream:
                     self.ended = isinstance(error, ReplyClosed)
                     self._dismiss_sender()
 
-    def _wait_until_due(self) -> bool:
+    def _wait_until_due(self, stop: WatchedEvent) -> bool:
         """False if this thread is no longer needed."""
-        stop = self._caller.stop
         with stop.watched_by(self._wake), self._lock:
             while self._takes_patches and (wait := self._due() - steady()) > 0:
                 if stop.is_set() and self._pace.failures:
