@@ -96,7 +96,9 @@ def test_a_packed_answer_gives_the_file(fetch, encoding, pack, size):
     assert fetch(packed(pack(data), encoding), size=sizes.get(size)) == data
 
 
-@pytest.mark.parametrize("sent", [packed(gzip.compress(b"abc")[:-3]), packed(b"\x0b\x01", "br")])
+@pytest.mark.parametrize(
+    "sent", [packed(gzip.compress(b"abc", mtime=0)[:-3]), packed(b"\x0b\x01", "br")]
+)
 def test_what_cannot_be_unpacked_is_never_the_file(fetch, sent):
     with pytest.raises(NetworkError, match="compressed"):
         fetch(sent)
