@@ -438,9 +438,10 @@ class CallbackQueue:
             self._waiting.append(event)
             self._bytes += event.size
         # One job takes all that has gathered, which saves a thread switch for each message.
-        # If the system refused the pool its thread, submitting again asks for one again.
-        if first or not self._pool.has_threads:
+        if first:
             self._pool.submit(self._run_waiting)
+        elif not self._pool.has_threads:
+            self._pool.ask_for_thread()
 
     def post_or_drop(self, listeners: Listeners, *args: Any) -> None:
         if self.full:
