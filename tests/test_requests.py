@@ -403,9 +403,9 @@ def test_a_channels_marker_follows_the_requests_that_are_heard(cloud, serve):
         return requests._channels["known"].request_id == asked["id"]
 
     requests = session(serve(lambda request: request.text))._requests
-    until(lambda: requests._heard_since)
+    until(requests._heard_since)
     assert marker_after("one") and marker_after("two")
-    before = requests._heard_since
+    before = requests._heard_since()
     cloud.drop_socket("realtime")
     until(lambda: requests._channels["known"].known_until >= (requests._looked_since or 0) > before)
     assert marker_after("three")

@@ -20,7 +20,7 @@ import logging
 import math
 import threading
 from functools import partial
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from .. import chat
 from .._net.caller import Pinned, Scope, is_temporary
@@ -56,15 +56,20 @@ class _Marker(NamedTuple):
 
 
 class Requests:
-    """With no `handler`, it takes none."""
+    """With no `handler`, it takes none. `heard_since` is as for `Stops`."""
 
     def __init__(
-        self, services: Services, keeper: Keeper, dispatcher: Dispatcher, handler: Handler | None
+        self,
+        services: Services,
+        keeper: Keeper,
+        dispatcher: Dispatcher,
+        handler: Handler | None,
+        heard_since: Callable[[], float | None],
     ) -> None:
         self._services, self._keeper, self._dispatcher = services, keeper, dispatcher
         self._handler, self._closed = handler, services.closed
         self._chat = chat.Client(services.transport, Scope(keeper, self._closed, ONCE, True))
-        self._heard_since: float | None = None  # as the socket last said; None while it is down
+        self._heard_since = heard_since
         self._looked_since: float | None = None
         self._handing_over, self._lock = threading.Lock(), threading.Lock()
         self._waiting: dict[str, _Waiting] = {}  # for the dispatcher
@@ -103,8 +108,8 @@ class Requests:
             if ticket.lease != self._keeper.valid():
                 ticket.lost.set()
 
-    def on_socket_change(self, heard_since: float | None) -> None:
-        self._heard_since = heard_since
+    def on_socket_change(self) -> None:
+        heard_since = self._heard_since()
         if heard_since not in (None, self._looked_since):  # so it is up, and may have missed some
             self._looked_since = heard_since
             with self._lock:
@@ -197,7 +202,7 @@ class Requests:
         """After a gap the marker stays where it is, until a look has moved it."""
         heard = _Marker(request_id, heard_at)
         with self._lock:
-            marker, since = self._channels.pop(channel, heard), self._heard_since
+            marker, since = self._channels.pop(channel, heard), self._heard_since()
             has_missed_none = since is not None and since <= marker.known_until <= heard_at
             self._channels[channel] = heard if has_missed_none else marker
             if len(self._channels) > MAX_CHANNELS:

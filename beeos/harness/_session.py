@@ -65,10 +65,12 @@ class Session:
         services = self._services = Services(
             setup.transport, settings, setup.wrappers, self._on_room, self._fail
         )
-        self._stops = Stops(services, lambda: self._realtime.heard_since)
+        self._stops = Stops(services, self._heard_since)
         self._roster = Roster(services, self._stops)
         self._dispatcher = Dispatcher(services, setup, self._roster, self._stops)
-        self._requests = Requests(services, self._keeper, self._dispatcher, setup.request_handler)
+        self._requests = Requests(
+            services, self._keeper, self._dispatcher, setup.request_handler, self._heard_since
+        )
         self._declaration = Declaration(setup, services)
         self._intake = Intake(
             setup.transport,
@@ -277,9 +279,12 @@ class Session:
         self._requests.on_row(row)
         return self._stops.on_row(row)
 
+    def _heard_since(self) -> float | None:
+        return self._realtime.heard_since
+
     def _on_socket_change(self) -> None:
         self._stops.on_socket_change()
-        self._requests.on_socket_change(self._realtime.heard_since)
+        self._requests.on_socket_change()
 
     def _on_room(self) -> None:
         self._intake.notice_room()
