@@ -24,7 +24,7 @@ from .._runtime.threads import WatchedEvent, call_user_code
 from ..backoff import BackoffPolicy
 from ..errors import BeeOSError, ConfigError, LeaseLost, NetworkError
 from ..wire._answers import Lease
-from ..wire._assumed import is_clouds_answer, is_clouds_refusal, is_page
+from ..wire._assumed import LEASE_REFUSED, is_clouds_answer, is_clouds_refusal, is_page
 from ..wire._json import encode
 from ..wire._redact import secrets_in
 from ..wire._routes import ROUTES, Route
@@ -58,6 +58,7 @@ class Scope(NamedTuple):
     """A client takes one in place of a lease source. What is None is the transport's own.
 
     With `detect_proxies`, an answer that is not recognisably Cloud's counts as a network fault.
+    `confirm()` is called when Cloud may have refused the lease, and raises if that is lost.
     """
 
     leases: LeaseSource | None = None
@@ -66,6 +67,7 @@ class Scope(NamedTuple):
     detect_proxies: bool = False
     work: Work | None = None
     is_shared: bool = False
+    confirm: Callable[[], object] | None = None
 
     def current(self) -> Lease:
         if self.leases is None:
@@ -235,6 +237,8 @@ class Caller:
             error = api_error(label, response, secrets_in(sent), clock.now())
             if self.scope.detect_proxies and not (error.transient or is_clouds_refusal(error)):
                 raise ForeignAnswer(label, response.status, error.body, error.retry_after)
+            if lease and self.scope.confirm and response.status in LEASE_REFUSED:
+                self.scope.confirm()
             raise error
 
         def retryable(error: Exception) -> bool:
@@ -258,8 +262,10 @@ class HttpClient(Face[Caller]):
     """The base of the public clients. The SDK's own parts give them a `Scope` for `leases`."""
 
     def __init__(self, transport: Transport, leases: LeaseSource | None) -> None:
-        scope = leases if isinstance(leases, Scope) else Scope(leases, is_shared=True)
-        self._core = Caller(core_of(transport), scope)
+        if not isinstance(leases, Scope):
+            confirm = core_of(leases).confirm if isinstance(leases, Face) else None
+            leases = Scope(leases, is_shared=True, confirm=confirm)
+        self._core = Caller(core_of(transport), leases)
 
 
 def is_worth_repeating(error: Exception) -> bool:

@@ -148,7 +148,7 @@ def _clean_up() -> None:
 
 # On Windows, no signal ends a wait for a lock, so its handler runs only between two waits.
 # Elsewhere, Python can sleep through a signal that comes just as a wait begins.
-_LONGEST_WAIT = 0.1 if sys.platform == "win32" else 5.0
+LONGEST_WAIT = 0.1 if sys.platform == "win32" else 5.0
 
 
 def stop_signals() -> list[int]:
@@ -162,15 +162,15 @@ def stop_signals() -> list[int]:
 def wait_in_steps(wait: Callable[[float], object], timeout: float | None) -> None:
     """Call `wait(seconds)` until its result is true or the time is over, so Ctrl-C is heard."""
     deadline = math.inf if timeout is None else steady() + timeout
-    while (left := deadline - steady()) > _LONGEST_WAIT:
-        if wait(_LONGEST_WAIT):
+    while (left := deadline - steady()) > LONGEST_WAIT:
+        if wait(LONGEST_WAIT):
             return
     wait(max(left, 0))
 
 
 def wait_for_end(thread: threading.Thread) -> None:
     while thread.is_alive():
-        thread.join(_LONGEST_WAIT)
+        thread.join(LONGEST_WAIT)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,8 @@ log = logging.getLogger("beeos")
 _T = TypeVar("_T")
 _F = TypeVar("_F")
 
+EXITS = (KeyboardInterrupt, SystemExit)  # on a thread of the user's, these are never swallowed
+
 _IDLE_LIFETIME = 60.0  # seconds after which a pool's idle thread ends
 _CATCH_UP = 0.1  # seconds of turns that were missed, and may still be taken
 _MAX_FAILURES = 10  # in a minute
@@ -194,7 +196,9 @@ def call_each(listeners: Iterable[Callable[..., object]], *args: Any) -> None:
     for listener in listeners:
         try:
             call_in_fresh_context(listener, *args)
-        except BaseException:  # sys.exit() in user code must not take our thread with it
+        except BaseException as error:  # sys.exit() in user code must not take our thread with it
+            if isinstance(error, EXITS) and not on_own_thread():
+                raise
             log.exception("%s failed", getattr(listener, "__qualname__", "a callback"))
 
 

@@ -227,7 +227,8 @@ class Client(HttpClient):
         scope, work = self._core.scope, self._core.work
         pinned = Pinned(scope, self._core.lease())
         detect_proxies = scope.detect_proxies or bool(work)
-        return Caller(self._core.http, Scope(pinned, scope.stop, PERSISTENT, detect_proxies, work))
+        own = Scope(pinned, scope.stop, PERSISTENT, detect_proxies, work, confirm=scope.confirm)
+        return Caller(self._core.http, own)
 
     def _page(
         self, operation: str, conversation_id: str, cursor: str | None, limit: int | None

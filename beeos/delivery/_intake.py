@@ -28,6 +28,7 @@ from .._runtime.host import steady
 from .._runtime.threads import WatchedEvent, join, spawn_loop
 from ..backoff import ONCE, PERSISTENT
 from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost, LimitError
+from ..wire._assumed import LEASE_REFUSED
 from ..wire._types import Delivery
 from ._client import Client
 
@@ -322,7 +323,7 @@ class Intake:
             ticket.lost.set()
 
     def _report(self, doing: str, error: BeeOSError) -> None:
-        if error.status in (401, 403, 409):
+        if error.status in LEASE_REFUSED:
             self._leases.heartbeat_soon()
         if not isinstance(error, (Cancelled, LeaseLost)):
             said, now = f"{doing} failed: {error}", steady()

@@ -119,11 +119,7 @@ class Harness(Face[Lifecycle]):
 
         def register(function: _OnCall) -> _OnCall:
             self._check_handler(function)
-            setup = self._core.setup
-            if method in setup.handlers and method not in setup.replaceable:
-                raise ConfigError(f"{method} already has a handler")
-            setup.replaceable.discard(method)
-            setup.handlers[method] = Handler(function, idempotent)
+            self._core.setup.add_handler(method, Handler(function, idempotent))
             return function
 
         return register

@@ -28,7 +28,6 @@ from .._runtime.threads import spawn
 from ..delivery._intake import Intake
 from ..errors import BeeOSError, StateError
 from ..lease import _identity
-from ..wire._routes import CANCEL, PROMPT
 from ..wire._types import Message
 from ._dispatch import Dispatcher, Roster
 from ._operation import Phase
@@ -233,12 +232,6 @@ class Session:
             self._dispatcher.fetch_keys()
 
     def _hold_lease(self) -> None:
-        methods, capabilities = list(self._setup.handlers), list(self._settings.capabilities)
-        if PROMPT in methods:
-            methods.append(CANCEL)
-        if self._setup.shell:
-            capabilities.append("terminal")
-        self._keeper.registrar.advertise(methods, capabilities)
         self._hook(self._keeper.watchers, self._on_lease)
         self._hook(self._keeper.chores, self._look_after_folder)
         self._keeper.start()

@@ -11,10 +11,10 @@ from .._net.caller import Caller, Scope
 from .._net.http import Transport
 from .._runtime import core_of
 from ..backoff import ONCE
-from ..errors import Cancelled, LeaseLost
+from ..errors import Cancelled, ConfigError, LeaseLost
 from ..keys import load_key
 from ..wire._agents import sync_body
-from ..wire._routes import PROMPT
+from ..wire._routes import CANCEL, PROMPT
 from ..wire._types import ConnectionState
 from ._invoker import Wrapper
 from ._services import Handler, Services, log
@@ -49,7 +49,6 @@ class Setup:
             transport,
             instance_id=settings.instance_id,
             state_dir=None if settings.has_default_folder else settings.state_dir,
-            capabilities=settings.capabilities,
             handler_identity=settings.handler_identity,
             save_identity=settings.journal == "disk",
             connection_status=self._connection_status,
@@ -66,6 +65,22 @@ class Setup:
             from .. import terminal
 
             self.shell = terminal.Shell(self.terminal, settings.terminal)
+        self._advertise()
+
+    def add_handler(self, method: str, handler: Handler) -> None:
+        if method in self.handlers and method not in self.replaceable:
+            raise ConfigError(f"{method} already has a handler")
+        self.replaceable.discard(method)
+        self.handlers[method] = handler
+        self._advertise()
+
+    def _advertise(self) -> None:
+        methods, capabilities = list(self.handlers), list(self.settings.capabilities)
+        if PROMPT in methods:
+            methods.append(CANCEL)
+        if self.shell:
+            capabilities.append("terminal")
+        core_of(self.lease).registrar.advertise(methods, capabilities)
 
     @property
     def terminal(self) -> TerminalClient:

@@ -20,7 +20,7 @@ _OnStarvation = TypeVar("_OnStarvation", bound=Callable[[float, bool], object])
 
 
 class Client(Face[Keeper]):
-    """Holds the instance's lease between `start()` and `stop()`.
+    """Holds the instance's lease: on a thread from `start()`, or by hand from `register()`.
 
     With `fenced_retry=None` a fence is fatal. With `save_identity=False` nothing is written.
     `connection_status` is asked before each heartbeat, on its thread, and must not block.
@@ -63,8 +63,23 @@ class Client(Face[Keeper]):
         self._core.starvation_listeners.append(blocking(listener))
         return listener
 
+    def register(self, timeout: float | None = None) -> Lease:
+        """Register on this thread, as often as Cloud's answers ask for, and give the lease.
+
+        After `timeout` seconds it raises LeaseLost, and the next call goes on from there. It raises
+        a refusal that no later try would get past. On a started client it only waits.
+        """
+        return self._core.register(timeout)
+
+    def heartbeat(self) -> Lease:
+        """Renew the lease, and give it. The next is due after its `heartbeat_interval_ms`.
+
+        One that fails is sent again while the lease lasts. Raises LeaseLost if that is over.
+        """
+        return self._core.heartbeat()
+
     def start(self) -> None:
-        """Load the identity, then register in the background."""
+        """Load the identity, then register and send heartbeats in the background."""
         self._core.start()
 
     def stop(self) -> None:

@@ -1,30 +1,37 @@
 """Gets the lease and keeps it alive, by carrying out the steps that `_state` decides.
 
-The `lease` thread registers, sends heartbeats and calls the SDK's own `watchers`. Users' listeners
-run on a callback thread, and `chores` on the `upkeep` thread. Any thread may start, stop, wait or
-read the lease.
+`register` and `heartbeat` do that on the thread that calls them. After `start`, that is the `lease`
+thread, which is a loop round the two. Users' listeners then run on a callback thread, and `chores`
+on the `upkeep` thread. By hand there is no thread of ours, and the caller's does those too. Any
+thread may start, stop, wait, send a heartbeat or read the lease, but only one at a time registers.
 
-One lock, `_changed`, guards starting and stopping, the wish for an early heartbeat, and changes of
-`_held`. That is replaced whole, so `valid` reads it with no lock and may be called under any other.
-The lock is never held during a request, or while a watcher runs.
+`_changed` guards starting and stopping, the wish for an early heartbeat, and changes of `_held`.
+That is replaced whole, so `valid` reads it with no lock and may be called under any other.
+`_changed` is never held during a request, or while one of the SDK's own `watchers` runs.
+`_beating` is held through a heartbeat, so that an older credential never replaces a newer one.
 
 A lease is judged on this machine's steady clock, so Cloud may end one before we know.
 """
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import enum
 import logging
+import math
 import os
 import threading
 from functools import partial
-from typing import Any, Callable, Counter, Iterable
+from typing import Any, Callable, Iterable
 
 from .. import backoff
 from .._net.caller import Caller, Scope
 from .._net.http import Http
-from .._runtime.host import Birthplace, steady, wait_in_steps
+from .._runtime.host import LONGEST_WAIT, Birthplace, steady, wait_in_steps
 from .._runtime.threads import (
     CallbackQueue,
+    Listeners,
     Pool,
     WatchedEvent,
     call_each,
@@ -41,13 +48,16 @@ from ..wire._routes import advertised
 from ..wire._signing import with_proof
 from ..wire._types import ConnectionState, JsonObject
 from ._identity import FILE_NAME, Identity, IdentityStore
-from ._state import Action, Step, after_heartbeat, after_register
+from ._state import Action, Search, Step, after_heartbeat, after_register
 
 log = logging.getLogger("beeos.lease")
 
-# A roll is a new registration id and generation. The first few are tried without a delay, because
-# an expired registration and a wrong generation can both come in one start.
-_FREE_ROLLS = 3
+_SHORTEST_TRY = 1.0  # seconds that a registration gets, however little is left of its timeout
+
+
+class Mode(enum.Enum):
+    BY_HAND = "the user calls `register` and `heartbeat`"
+    THREAD = "the lease thread does"
 
 
 class Keeper:
@@ -74,29 +84,27 @@ class Keeper:
         self._changed = threading.Condition()
         self._held: tuple[Lease, float] | None = None  # with its expiry on the steady clock
         self.fatal: BeeOSError | None = None
-        self._started = self._heartbeat_wanted = False
-        self._stop = WatchedEvent()  # each start has its own
+        self._beating = threading.RLock()
+        self._interval_ms = 0  # between heartbeats, as Cloud asked
+        self._heartbeat_wanted = False
+        self._step: Step | None = None  # what ended the last lease or try, until it is acted on
+        self._search: Search | None = None
+        self._mode: Mode | None = None  # since it was last opened
+        self._stop = WatchedEvent()  # each opening has its own
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         with self._changed:
-            if self._birthplace.forked:
-                self._birthplace = Birthplace()
-                self._callbacks = CallbackQueue("lease")  # the old one's thread is the parent's
-                self._upkeep, self._identity_lock = Pool("upkeep", 1), threading.Lock()
-                self._chores_are_queued = False
-                self._started, self._thread, self._held = False, None, None
-            if self._started:
+            if self._open() is Mode.THREAD:
                 raise ConfigError("the lease client is already started")
-            self._store.open()
             self._upkeep.keep()
-            self._started, self._stop, self.fatal = True, WatchedEvent(), None
+            self._mode = Mode.THREAD
             # A thread that outlasted its stop, in a slow signer, goes on to serve this start.
             self._thread = self._thread or spawn("lease", self._run)
 
     def stop(self) -> None:
         with self._changed:
-            self._started, thread = False, self._thread
+            thread = self._thread
             self._stop.set()
             self._changed.notify_all()
         join(thread, 5)
@@ -104,13 +112,37 @@ class Keeper:
         self._upkeep.join(5)
         self._callbacks.join(1)
 
+    def register(self, timeout: float | None) -> Lease:
+        with self._changed:
+            mode = self._open()
+        return self.wait(timeout) if mode is Mode.THREAD else self._register(self._stop, timeout)
+
+    def heartbeat(self) -> Lease:
+        self._check_process()
+        stop = self._stop
+        with self._beating:
+            held = self._held
+            if held is None:
+                raise LeaseLost("there is no lease")
+            step = self._renew(stop, *held)
+            if step.lease:
+                return self._hold(step.lease)
+            log.warning("the lease is lost: %s", step.cause)
+            self._step = step
+            self._publish(None)
+        raise LeaseLost(f"the lease is lost: {step.cause}")
+
+    def confirm(self) -> None:
+        """Cloud has refused a call. By hand, nothing else would find that the lease is lost."""
+        if self._mode is Mode.BY_HAND:
+            self.heartbeat()
+
     def valid(self) -> Lease | None:
         held = self._held
         return held[0] if held and steady() < held[1] else None
 
     def current(self) -> Lease:
-        if self._birthplace.forked:
-            raise LeaseLost("a lease does not survive a fork; start the client in the child")
+        self._check_process()
         lease = self.valid()
         if lease is None:
             raise LeaseLost("there is no lease")
@@ -132,23 +164,42 @@ class Keeper:
             self._heartbeat_wanted = True
             self._changed.notify_all()
 
+    def _check_process(self) -> None:
+        if self._birthplace.forked:
+            raise LeaseLost("a lease does not survive a fork; start the client in the child")
+
+    def _open(self) -> Mode:
+        """Under the lock. Load the identity, unless the client is in use already."""
+        if self._birthplace.forked:  # the threads are the parent's, and may have held the locks
+            self._birthplace, self._callbacks = Birthplace(), CallbackQueue("lease")
+            self._upkeep, self._identity_lock = Pool("upkeep", 1), threading.Lock()
+            self._beating, self._chores_are_queued = threading.RLock(), False
+            self._mode = self._thread = self._held = None
+        if self._mode is None or self._stop.is_set():
+            self._store.open()
+            self._mode, self._stop = Mode.BY_HAND, WatchedEvent()
+            self.fatal = self._step = self._search = None
+        return self._mode
+
     def _run(self) -> None:
         stop = None
         while True:
             with self._changed:
-                if stop is self._stop or not self._started:
+                if stop is self._stop or self._stop.is_set() or self._mode is Mode.BY_HAND:
                     self._thread = None
                     return
                 stop = self._stop
             self._keep(stop)
 
     def _keep(self, stop: WatchedEvent) -> None:
-        loss = None
         try:
             while True:
-                loss = self._hold(stop, self._acquire(stop, loss))
-                log.warning("the lease is lost: %s", loss.cause)
-                self._publish(None)
+                lease = self.valid() or self._register(stop, None)
+                with contextlib.suppress(LeaseLost):
+                    while True:
+                        delay = lease.heartbeat_interval_ms / 1000
+                        self._sleep_until(stop, steady() + delay, steady() + min(0.25, delay / 4))
+                        lease = self.heartbeat()
         except Cancelled:
             pass
         except BeeOSError as error:
@@ -161,35 +212,37 @@ class Keeper:
             self._ask_for_chores()
             self._publish(None)
 
-    def _acquire(self, stop: WatchedEvent, step: Step | None) -> Lease:
-        """Register until there is a lease. `step` is what ended the last one."""
-        since, starved = steady(), False
-        seen = Counter[Action]()
-        delays = backoff.STARTUP.delays()
-        fenced_delays = (self._fenced_retry or backoff.FENCED).delays()
+    def _register(self, stop: WatchedEvent, timeout: float | None) -> Lease:
+        """After a timeout, the next call takes up the search where this one left it."""
+        deadline = math.inf if timeout is None else steady() + timeout
+        if self._held:
+            self._publish(None)
+        search = self._search = self._search or Search(self._fenced_retry, steady())
+        step, self._step = self._step, None
         while not (step and step.lease):
-            delay = 0.0
             if step:
-                seen[step.action] += 1
-                self._prepare(step, seen[step.action])
-                free_roll = step.action is Action.ROLL and seen[Action.ROLL] <= _FREE_ROLLS
-                if step.action is Action.FENCED:
-                    delay = next(fenced_delays)
-                elif step.action is Action.PENDING and step.wait is not None:
-                    delay = max(step.wait, 0.05)
-                elif step.action is not Action.REGISTER and not free_roll:
-                    delay = max(next(delays), step.wait or 0)
-            wake, starving = steady() + delay, since + self._starvation_after
-            if not starved and wake >= starving:
-                self._sleep_until(stop, starving)
-                starved = True
-                log.warning("no lease for %.0f s", steady() - since)
-                self._callbacks.post_or_drop(self.starvation_listeners, steady() - since, False)
-            self._sleep_until(stop, wake)
-            step = self._register(stop)
-        if starved:
-            self._callbacks.post_or_drop(self.starvation_listeners, steady() - since, True)
-        return step.lease
+                self._prepare(step, search.plan(step, steady()))
+            self._wait_for_try(stop, search, deadline)
+            step = self._try_to_register(stop, max(deadline - steady(), _SHORTEST_TRY))
+        if search.is_starved:
+            self._tell(self.starvation_listeners, steady() - search.since, True)
+        lease, self._search = step.lease, None
+        self.acquired += 1
+        self._interval_ms = lease.heartbeat_interval_ms
+        self._store.resumed = None  # from now on, a fence is meant for this process
+        log.info("holding a lease on %s, epoch %s", lease.instance_id, lease.runtime_epoch)
+        return self._hold(lease)
+
+    def _wait_for_try(self, stop: WatchedEvent, search: Search, deadline: float) -> None:
+        wake, starving = min(search.next_at, deadline), search.since + self._starvation_after
+        if not search.is_starved and max(wake, steady()) >= starving:
+            self._sleep_until(stop, starving)
+            search.is_starved = True
+            log.warning("no lease for %.0f s", steady() - search.since)
+            self._tell(self.starvation_listeners, steady() - search.since, False)
+        self._sleep_until(stop, wake)
+        if search.next_at > deadline:
+            raise LeaseLost(f"there is no lease yet: {search.cause}", transient=True)
 
     def _prepare(self, step: Step, count: int) -> None:
         """Do what a step asks before the next registration, or raise if there is to be none."""
@@ -211,10 +264,10 @@ class Keeper:
         elif step.action is Action.FAIL and isinstance(step.cause, Exception):
             raise step.cause
 
-    def _register(self, stop: WatchedEvent) -> Step:
+    def _try_to_register(self, stop: WatchedEvent, timeout: float) -> Step:
         registrar, identity = self.registrar, self._store.identity
         self._ask_for_chores()
-        answer = _answer(registrar.register, stop, identity)
+        answer = _answer(registrar.register, stop, identity, timeout)
         now, first = registrar.clock.now(), not self.acquired
         step = after_register(answer, identity, registrar.instance_id, now=now, first=first)
         if step.action is Action.FENCED and identity is self._store.resumed:
@@ -225,22 +278,14 @@ class Keeper:
             log.log(logging.INFO if quiet else logging.WARNING, "not registered: %s", step.cause)
         return step
 
-    def _hold(self, stop: WatchedEvent, lease: Lease) -> Step:
-        """Heartbeat until the lease is lost, and give the step that lost it."""
-        self.acquired += 1
-        self._store.resumed = None  # from now on, a fence is meant for this process
-        log.info("holding a lease on %s, epoch %s", lease.instance_id, lease.runtime_epoch)
-        while True:
-            lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()
-            expiry = steady() + lifetime
-            self._publish((lease, expiry))
-            self._ask_for_chores()
-            delay = min(lease.heartbeat_interval_ms / 1000, lifetime / 2)
-            self._sleep_until(stop, steady() + delay, earliest=steady() + min(0.25, delay / 4))
-            step = self._renew(stop, lease, expiry)
-            if step.lease is None:
-                return step
-            lease = step.lease
+    def _hold(self, lease: Lease) -> Lease:
+        """A lease that was resumed may have less time left than Cloud's interval."""
+        lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()
+        interval_ms = min(self._interval_ms, int(lifetime * 1000 / 2))
+        lease = dataclasses.replace(lease, heartbeat_interval_ms=interval_ms)
+        self._publish((lease, steady() + lifetime))
+        self._ask_for_chores()
+        return lease
 
     def _renew(self, stop: WatchedEvent, lease: Lease, expiry: float) -> Step:
         delays = backoff.RECONNECT.delays()
@@ -263,7 +308,9 @@ class Keeper:
         return Step(Action.REGISTER, "it expired before a heartbeat got through")
 
     def _ask_for_chores(self) -> None:
-        if not self._chores_are_queued:
+        if self._mode is Mode.BY_HAND:
+            self._do_chores()
+        elif not self._chores_are_queued:
             self._chores_are_queued = True
             self._upkeep.submit(self._do_chores)
 
@@ -296,15 +343,22 @@ class Keeper:
                     self._heartbeat_wanted, moment = False, min(moment, earliest)
                 if steady() >= moment:
                     return
-                self._changed.wait(moment - steady())
+                self._changed.wait(min(moment - steady(), LONGEST_WAIT))
 
     def _publish(self, held: tuple[Lease, float] | None) -> None:
         with self._changed:
+            held = None if self._stop.is_set() else held
             before, self._held = self._held, held
             self._changed.notify_all()
         call_each(list(self.watchers))
         if bool(before) != bool(held):
-            self._callbacks.post_or_drop(self.change_listeners, held[0] if held else None)
+            self._tell(self.change_listeners, held[0] if held else None)
+
+    def _tell(self, listeners: Listeners, *args: Any) -> None:
+        if self._mode is Mode.BY_HAND:
+            call_each(listeners, *args)
+        else:
+            self._callbacks.post_or_drop(listeners, *args)
 
 
 def _answer(call: Callable[..., Any], stop: WatchedEvent, *args: Any) -> Any:
@@ -337,8 +391,9 @@ class Registrar:
         methods, capabilities = advertised(methods, capabilities)
         self._offer.update(runtimeMethods=methods, capabilities=capabilities)
 
-    def register(self, stop: WatchedEvent, identity: Identity) -> Any:
-        return self._prove(stop, "register", {**identity._asdict(), **self._offer})
+    def register(self, stop: WatchedEvent, identity: Identity, timeout: float) -> Any:
+        payload = {**identity._asdict(), **self._offer}
+        return self._prove(stop, "register", payload, timeout=min(timeout, self._http.timeout))
 
     def heartbeat(
         self,
@@ -356,12 +411,7 @@ class Registrar:
         return self._prove(stop, "heartbeat", payload, lease.registration_id, timeout=timeout)
 
     def _prove(
-        self,
-        stop: WatchedEvent,
-        purpose: str,
-        payload: JsonObject,
-        *ids: str,
-        timeout: float | None = None,
+        self, stop: WatchedEvent, purpose: str, payload: JsonObject, *ids: str, timeout: float
     ) -> Any:
         def build(_: None) -> JsonObject:
             return with_proof(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+import math
+from typing import Any, Counter, NamedTuple
 
+from .. import backoff
 from ..errors import ApiError, ConfigError, ProtocolError
 from ..wire._answers import Lease, classify_conflict, credential_of
 from ..wire._assumed import is_clouds_refusal
@@ -30,6 +32,37 @@ class Step(NamedTuple):
     lease: Lease | None = None
     wait: float | None = None  # the seconds that Cloud asked for
     generation: int | None = None  # to roll to, if Cloud named one
+
+
+# A roll is a new registration id and generation. The first few are tried without a delay, because
+# an expired registration and a wrong generation can both come in one start.
+_FREE_ROLLS = 3
+
+
+class Search:
+    """The tries at getting one lease. Times are on the steady clock."""
+
+    def __init__(self, fenced_retry: backoff.BackoffPolicy | None, now: float) -> None:
+        self.since, self.next_at, self.is_starved = now, -math.inf, False
+        self.cause: Exception | str = ""  # why the last one failed
+        self._seen = Counter[Action]()
+        self._delays = backoff.STARTUP.delays()
+        self._fenced_delays = (fenced_retry or backoff.FENCED).delays()
+
+    def plan(self, step: Step, now: float) -> int:
+        """Set the moment of the next try. Gives how often this step's action has come."""
+        action, self.cause = step.action, step.cause
+        self._seen[action] += 1
+        is_free_roll = action is Action.ROLL and self._seen[action] <= _FREE_ROLLS
+        if action is Action.REGISTER or is_free_roll:
+            self.next_at = -math.inf
+        elif action is Action.FENCED:
+            self.next_at = now + next(self._fenced_delays)
+        elif action is Action.PENDING and step.wait is not None:
+            self.next_at = now + max(step.wait, 0.05)
+        else:
+            self.next_at = now + max(next(self._delays), step.wait or 0)
+        return self._seen[action]
 
 
 _FENCED = Step(

@@ -37,6 +37,7 @@ RESPONSE = "runtime_rpc_response"
 _MAX_PHASE, _MAX_ERROR = 4 << 10, 64 << 10  # bytes of a progress report's phase, and of a message
 
 NO_SUCH_ROUTE = (400, 404, 405, 501)  # what stands in front of Cloud says of a route it lacks
+LEASE_REFUSED = (401, 403, 409)  # to any call, if its lease is over
 RUN_FORBIDDEN = (403, 409)  # to runs/start: the prompt must not run
 RESPONSE_REFUSED = (400, 404, 409, 410, 422)  # to the final response: for good
 
