@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .wire._types import Invocation
 
 __all__ = [
     "BeeOSError",
@@ -10,6 +13,7 @@ __all__ = [
     "Cancelled",
     "ConfigError",
     "GrantError",
+    "InvalidDelivery",
     "LeaseLost",
     "LimitError",
     "NetworkError",
@@ -62,6 +66,14 @@ class ApiError(BeeOSError):
 
 class ProtocolError(BeeOSError):
     """Cloud's answer does not have the shape that the contract gives it."""
+
+
+class InvalidDelivery(ProtocolError):
+    """A delivery cannot be run. Fail what it names, and acknowledge it, or it comes again."""
+
+    code: str  # to fail the call with
+    call: Invocation | None = None  # as far as it could be read; None if it names no operation
+    reply: tuple[str, str] | None = None  # the conversation and the id of a reply that is open
 
 
 class LimitError(BeeOSError):

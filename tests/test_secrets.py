@@ -30,7 +30,7 @@ def test_secrets_stay_secret(cloud, harness, caplog, gate):
     @harness.on_prompt
     def answer(prompt):
         held, client = prompt._scope.leases, prompt.gateway
-        shown.extend([prompt, held.invocation, held.ticket.delivery, harness.lease.current()])
+        shown.extend([prompt, held.report.call, held.ticket.delivery, harness.lease.current()])
         shown.extend(
             [prompt.chat.realtime_token(), client.tokens.canvas(), client.tokens.messaging()]
         )

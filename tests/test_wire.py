@@ -9,8 +9,8 @@ from decimal import Decimal
 import pytest
 import rfc8785
 
-from beeos import BeeOSError, canonical_json
-from beeos.errors import ConfigError, LimitError, ProtocolError
+from beeos import canonical_json
+from beeos.errors import ConfigError, InvalidDelivery, LimitError, ProtocolError
 from beeos.wire import _answers, _assumed, _json, _routes, _signing
 from beeos.wire._json import domain_hash
 from beeos_localcloud import _auth
@@ -207,8 +207,8 @@ def test_assumed_payloads():
 def test_a_record_is_read_leniently():
     bare = {"operationId": "op", "method": "models/list", "params": {"a": 1}, "new": True}
     for message in (bare, {"payload": bare}, {**bare, "payload": "text"}):
-        found = _assumed.invocation(message)
-        assert (found.method, found.params, found.fault) == ("models/list", {"a": 1}, None)
+        found = _assumed.parse({"message": message})
+        assert (found["method"], found["params"]) == ("models/list", {"a": 1})
 
 
 def test_rows_come_in_one_spelling():
@@ -242,11 +242,11 @@ def test_damaged_records_raise_only_our_errors():
         damaged = rng.choice([record, request, request["params"]])
         damaged[rng.choice(list(damaged))] = random_json(rng)
         try:
-            found = _assumed.invocation(record)
-        except BeeOSError:
+            found = _assumed.parse({"message": record})
+        except InvalidDelivery as error:
+            faults += bool(error.call)
             continue
-        faults += bool(found.fault)
-        if found.reply_id and not found.fault:
-            assert isinstance(_assumed.prompt_text(found.params), str)
-            assert _assumed.run_of(found)["operationId"] == record["operationId"]
+        if "prompt" in found:
+            assert isinstance(found["prompt"]["text"], str)
+            assert found["prompt"]["run"]["operationId"] == record["operationId"]
     assert 300 < faults < 2700

@@ -13,7 +13,7 @@ from .._runtime import core_of
 from .._runtime.threads import blocking, call_user_code
 from ..backoff import PERSISTENT
 from ..errors import ApiError, ConfigError, LimitError
-from ..wire import _answers, _turns
+from ..wire import _answers, _assumed, _turns
 from ..wire._answers import Lease
 from ..wire._json import MAX_DEPTH, as_object, decode_clipped, encode, need, present
 from ..wire._redact import Secretive
@@ -22,6 +22,7 @@ from ..wire._types import (
     BoundaryAction,
     Conversation,
     HistoryPage,
+    Invocation,
     JsonObject,
     Message,
     MessagePatch,
@@ -127,6 +128,21 @@ class Client(HttpClient):
         yield from all_rows(
             lambda at: self.history(conversation_id, cursor=at, limit=page_size or 100)
         )
+
+    def was_stopped(self, call: Invocation) -> bool:
+        """Read the rows, and say whether the user has pressed Stop on this prompt."""
+        if "prompt" not in call:
+            return False
+        conversation_id = call["conversationId"]
+        targets: set[str | None] = set()
+
+        def fetch(cursor: str | None) -> HistoryPage:
+            page = self.history(conversation_id, cursor=cursor, limit=100)
+            targets.update(map(_assumed.chat_cancel_target, page["messages"]))
+            return page
+
+        self._history.read(fetch, conversation_id, _assumed.row_id(call), 0, to_end=True)
+        return any((None, target) in _assumed.cancel_names(call) for target in targets)
 
     def request(self, message: Message) -> Request | None:
         """Read a realtime message as another agent's request, which waits for Cloud's history.

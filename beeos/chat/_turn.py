@@ -251,7 +251,7 @@ class Request(Turn):
     ) -> None:
         super().__init__(row, caller)
         self._transport, self._caller, self._send = transport, caller, send
-        self._agent_id = _turns.agent_id(row)
+        self._agent_id: str | None = _turns.agent_id(row)
         self.id: str = row["id"]
         self.conversation_id: str = _turns.conversation_of(row)
         self.sender: str = row.get("sender", "")

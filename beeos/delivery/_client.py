@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 from typing import Any, Iterable
 
-from .._net.caller import HttpClient, LeaseSource, granted
+from .._net.caller import ForeignAnswer, HttpClient, LeaseSource, granted
 from .._net.http import Transport
-from ..errors import ApiError, BeeOSError, NetworkError, ProtocolError
-from ..wire import _answers
-from ..wire._assumed import is_page
+from ..backoff import PERSISTENT
+from ..errors import ApiError, BeeOSError, LimitError, NetworkError, ProtocolError
+from ..wire import _answers, _assumed
 from ..wire._json import WRAPPED_DEPTH, as_object, decode_batch, decode_clipped, listed, need
 from ..wire._routes import ROUTES
-from ..wire._types import AppendReceipt, Delivery, OperationHistory, Renewal
+from ..wire._types import AppendReceipt, Delivery, Invocation, JsonObject, OperationHistory, Renewal
 
 log = logging.getLogger("beeos.delivery")
 
@@ -53,12 +54,44 @@ class Client(HttpClient):
         if set(_ids(answers, "deliveryIds")) != set(ids):
             raise ProtocolError("runtimeDeliveriesAck: Cloud acknowledged another set of ids")
 
+    def begin(self, call: Invocation) -> AppendReceipt:
+        """Tell Cloud that the work starts.
+
+        The outcome "reconciled" says that it has its final response already, and must not run.
+        """
+        payload = _assumed.started(self._core.http.clock.now())
+        try:
+            return self._report(call, _assumed.STARTED, payload)
+        except ApiError as error:
+            ask = partial(is_finished, self, call)
+            if error.status in (409, 410) and self._core.persist(ask, PERSISTENT):
+                return {"outcome": "reconciled"}
+            raise
+
+    def progress(
+        self, call: Invocation, phase: str, current: float | None = None, total: float | None = None
+    ) -> AppendReceipt:
+        """Tell Cloud how far the work is."""
+        return self._report(call, _assumed.PROGRESS, _assumed.progress(phase, current, total))
+
+    def succeed(self, call: Invocation, result: Any = None) -> AppendReceipt:
+        """Give the final response, with JSON as its result. If this returns, Cloud has one."""
+        return self._respond(call, _assumed.success(result))
+
+    def fail(self, call: Invocation, code: str, message: str = "") -> AppendReceipt:
+        """As `succeed`, with an error. A code that Cloud does not know goes into the message."""
+        return self._respond(call, _assumed.failure(call["operationId"], code, message or code))
+
     def history(self, operation_id: str) -> OperationHistory:
         """What Cloud holds of an operation. One that it lacks is a status, not an error."""
         try:
             data = self._core.request(ROUTES["runtimeOperationHistoryGet"], operation_id).read()
+        except ForeignAnswer as error:
+            if error.answered != 404 or error.is_page:
+                raise
+            return {"status": "not_found"}  # the contract gives this answer no body
         except ApiError as error:
-            if error.status not in (404, 410) or is_page(error.body):
+            if error.status not in (404, 410) or _assumed.is_page(error.body):
                 raise
             return {"status": "not_found" if error.status == 404 else "expired"}
         snapshot = decode_clipped(data, WRAPPED_DEPTH) if data else None
@@ -80,6 +113,25 @@ class Client(HttpClient):
             return self._reconcile(operation_id)
         reused = answer.get("disposition") == "reused"
         return {"outcome": "duplicate" if reused else "created", "message": answer.get("message")}
+
+    def _report(self, call: Invocation, type: str, payload: JsonObject) -> AppendReceipt:
+        return self.append(call["operationId"], type, payload, grant=call.get("executionGrant"))
+
+    def _respond(self, call: Invocation, response: JsonObject) -> AppendReceipt:
+        """A response may be sent again only once the history has shown that Cloud lacks it."""
+        was_sent = False
+
+        def attempt() -> AppendReceipt:
+            nonlocal was_sent
+            if was_sent and is_finished(self, call):
+                return {"outcome": "reconciled"}
+            was_sent = True
+            receipt = self._report(call, _assumed.RESPONSE, response)
+            if receipt["outcome"] == "outcome_unknown":
+                raise NetworkError("the final response was not confirmed", transient=True)
+            return receipt
+
+        return self._core.persist(attempt)
 
     def _reconcile(self, operation_id: str) -> AppendReceipt:
         try:
@@ -104,6 +156,13 @@ class Client(HttpClient):
             return [each for half in halves for each in self._with_ids(operation, half, status)]
         _expect(operation, answer, status)
         return [answer]
+
+
+def is_finished(client: Client, call: Invocation) -> bool:
+    try:
+        return _answers.is_finished(client.history(call["operationId"]).get("snapshot"))
+    except LimitError:  # too long to read, so Cloud's answer to the response must decide
+        return False
 
 
 def _expect(operation: str, answer: Any, status: str) -> None:

@@ -36,16 +36,17 @@ class Call(Face[Report]):
         # The calls that the SDK makes on the handler's behalf outlast outages and proxies.
         patient = scope._replace(retry=report.retry, detect_proxies=True)
         self._services, self._caller = report.services, Caller(report.services.http, patient)
-        self.operation_id: str = report.invocation.operation_id
-        self.method: str = report.invocation.method
-        self.params: JsonObject = dict(report.invocation.params)  # cancels match on ours
-        self.conversation_id: str | None = report.invocation.conversation_id
+        self.operation_id: str = report.id
+        self.method: str = report.method
+        self.params: JsonObject = dict(report.call["params"])  # cancels match on ours
+        self.conversation_id: str | None = report.conversation_id
+        self._agent_id = report.call.get("platformAgentId")
         self.cancelled: threading.Event = scope.stop
 
     @property
     def deadline(self) -> float | None:
         """When it is cancelled unless it has ended, as `time.time()` counts. None if never."""
-        deadline = self._core.invocation.deadline
+        deadline = self._core.deadline
         return deadline and deadline - self._services.http.clock.offset
 
     @property
@@ -56,7 +57,7 @@ class Call(Face[Report]):
     @property
     def agent(self) -> Agent:
         """Which of the declared agents is addressed: `agent.id` and `agent.name`."""
-        return chat.Agent(_assumed.agent_id(self._core.invocation), self._caller)
+        return chat.Agent(self._agent_id, self._caller)
 
     @property
     def chat(self) -> chat.Client:
@@ -74,7 +75,8 @@ class Call(Face[Report]):
     @property
     def files(self) -> OperationFiles:
         """This operation's inputs, outputs and resources, with its grant."""
-        return self.gateway.operation(self.operation_id, grant=self._core.grant)
+        grant = self._core.call.get("executionGrant")
+        return self.gateway.operation(self.operation_id, grant=grant)
 
     def progress(
         self, phase: str, current: float | None = None, total: float | None = None
@@ -111,18 +113,18 @@ class Prompt(Call):
         super().__init__(report, scope)
         self.reply = reply
         self.conversation_id: str = reply.conversation_id
-        self.text: str = _assumed.prompt_text(self.params)
-        self.model: str | None = _assumed.prompt_model(self.params)  # None for the default
-        files = _assumed.prompt_attachments(self.params)
+        prompt = report.call["prompt"]
+        self.text: str = prompt["text"]
+        self.model: str | None = prompt.get("modelOverrideId")  # None for the default
         self.attachments: list[chat.Attachment] = [
-            chat.Attachment(file, self._caller) for file in files
+            chat.Attachment(dict(file), self._caller) for file in prompt["attachments"]
         ]
 
     def history(self, limit: int = 20) -> list[chat.Turn]:
         """The last `limit` turns before this prompt, oldest first. It waits for Cloud."""
         if not (isinstance(limit, int) and limit >= 0):
             raise ConfigError("limit is a whole number of turns, 0 or more")
-        history, own_id = self._services.conversations, self._core.invocation.row_id
+        history, own_id = self._services.conversations, self._core.row_id
         client = chat.Client(self._services.transport, self._caller.scope)
         walk = history.read(
             lambda cursor: client.history(self.conversation_id, cursor=cursor, limit=100),
@@ -149,5 +151,4 @@ class Request(Call, chat.Request):
     def __init__(self, report: RequestReport, scope: Scope) -> None:
         Call.__init__(self, report, scope)
         send = partial(report.answer_early, self._caller.scope)
-        row, transport = report.invocation.row, self._services.transport
-        chat.Request.__init__(self, row, transport, self._caller, send)
+        chat.Request.__init__(self, report.row, self._services.transport, self._caller, send)

@@ -17,25 +17,25 @@ from collections import deque
 from functools import partial
 from typing import Callable, Container, Hashable, Iterator
 
-from .. import chat
+from .. import chat, delivery
 from .._net.caller import Caller, Scope
 from .._runtime import core_of
 from .._runtime.host import steady
 from .._runtime.scheduler import Slot
 from ..backoff import PERSISTENT, RECONNECT
 from ..delivery._intake import RETURN_WITHIN, Ticket
-from ..errors import BeeOSError, GrantError, OperationError, ProtocolError, StateError
+from ..errors import BeeOSError, GrantError, InvalidDelivery, OperationError, StateError
 from ..grants import Verifier
 from ..journal import Entry
 from ..wire import _assumed
 from ..wire._answers import Lease
-from ..wire._assumed import Invocation
 from ..wire._grants import key_id
 from ..wire._redact import redact
 from ..wire._routes import CANCEL
+from ..wire._types import Invocation
 from ._call import Call, Prompt
 from ._operation import Event, Operation, Phase
-from ._report import PromptReport, Report, report_for
+from ._report import PromptReport, Report, kind_of
 from ._services import Handler, Services, log
 from ._setup import Setup
 from ._stop import Stops
@@ -64,27 +64,36 @@ class Dispatcher:
 
     def receive(self, ticket: Ticket) -> None:
         try:
-            invocation = _assumed.invocation(ticket.delivery["message"])
-        except ProtocolError as error:
-            with self._using_journal(ticket):
-                self._set_aside(ticket, error)
-            return
-        if invocation.reply_id:  # its row looks like a request, and may have been taken for one
-            self.prompt_rows.append(invocation.row_id)
-            mistaken = self._roster.find(invocation.row_id)
-            if mistaken and mistaken.invocation.is_request:
+            call, fault = delivery.parse(ticket.delivery), None
+        except InvalidDelivery as error:
+            if error.call is None:
+                with self._using_journal(ticket):
+                    self._set_aside(ticket, error)
+                return
+            call, fault = error.call, error
+        if "prompt" in call:  # its row looks like a request, and may have been taken for one
+            self.prompt_rows.append(_assumed.row_id(call))
+            mistaken = self._roster.find(_assumed.row_id(call))
+            if mistaken and mistaken.report.is_request:
                 mistaken.interrupt(_assumed.success(None))
-        self.dispatch(ticket, invocation, self._setup.handlers.get(invocation.method))
+        self.dispatch(ticket, call, kind_of(call), self._setup.handlers.get(call["method"]), fault)
 
-    def dispatch(self, ticket: Ticket, invocation: Invocation, handler: Handler | None) -> None:
-        if self._roster.attach(invocation.operation_id, ticket):
+    def dispatch(
+        self,
+        ticket: Ticket,
+        call: Invocation,
+        kind: type[Report],
+        handler: Handler | None,
+        fault: BeeOSError | None = None,
+    ) -> None:
+        if self._roster.attach(call["operationId"], ticket):
             return
         with self._using_journal(ticket):
-            entry = self._services.journal.find(invocation.operation_id)
+            entry = self._services.journal.find(call["operationId"])
             if entry and entry.state == "settled":
                 ticket.ack()
                 return
-            report = report_for(self._services, ticket, invocation, entry)
+            report = kind(self._services, ticket, call, entry, fault)
             self._decide(self._roster.add(report, entry), entry, handler)
 
     @contextlib.contextmanager
@@ -96,30 +105,30 @@ class Dispatcher:
             ticket.release()
 
     def _decide(self, operation: Operation, entry: Entry | None, handler: Handler | None) -> None:
-        invocation, offered = operation.invocation, self._setup.offered_models
-        may_repeat = handler and handler.idempotent and not operation.report.last_try
+        report, offered = operation.report, self._setup.offered_models
+        may_repeat = handler and handler.idempotent and not report.last_try
         may_run_from = ("received", "began") if may_repeat else ("received",)
         if entry and entry.state not in may_run_from:
             # It was cut short, unless the journal has a verdict, which then beats this one.
             operation.interrupt(_assumed.unknown(operation.id), recovering=True)
-        elif refusal := self._refusal(invocation, handler):
+        elif refusal := self._refusal(report, handler):
             _refuse(operation, refusal)
         else:
-            model = _assumed.model_asked_for(invocation)
+            model = _assumed.model_asked_for(report.call)
             if handler and model and offered is not None and model not in offered:
                 handler = handler._replace(function=_refuse_model)
             self._stops.watch(operation)
             self._route_by_grant(operation, handler)
 
-    def _refusal(self, invocation: Invocation, handler: Handler | None) -> OperationError | None:
-        method, deadline = invocation.method, invocation.deadline
+    def _refusal(self, report: Report, handler: Handler | None) -> BeeOSError | None:
+        method, deadline = report.method, report.deadline
         if method and handler is None and method != CANCEL:
             return OperationError("METHOD_NOT_SUPPORTED", f"no handler for {method[:80]!r}")
         late = deadline is not None and deadline <= self._services.http.clock.now()
-        if late and not invocation.fault:
+        if late and not report.fault:
             message = "the deadline passed before the operation began"
             return OperationError("COMMAND_EXPIRED", message)
-        return invocation.fault
+        return report.fault
 
     def fetch_keys(self, delay: float = 0) -> None:
         """In the background, and again until they are there."""
@@ -140,11 +149,11 @@ class Dispatcher:
             self.lacks_keys, self._key_delays = False, RECONNECT.delays()
 
     def _route_by_grant(self, operation: Operation, handler: Handler | None) -> None:
-        grant = operation.ticket.delivery.get("executionGrant") if self._grants != "off" else None
+        grant = operation.report.call.get("executionGrant") if self._grants != "off" else None
         kid, until = key_id(grant) if grant else None, steady() + MAX_WAIT
         if kid is None or self._keys.cached(kid):
             self._admit(operation, handler, grant, until)
-        elif operation.invocation.method == CANCEL and self._grants == "verify":
+        elif operation.report.method == CANCEL and self._grants == "verify":
             # A cancel must not wait, and this mode would take it with no grant at all.
             self._admit(operation, handler, None, until)
         else:
@@ -155,13 +164,13 @@ class Dispatcher:
         self, operation: Operation, handler: Handler | None, grant: str | None, until: float
     ) -> None:
         """It waits for its grant's key `until` a moment of the steady clock."""
-        ticket, invocation = operation.ticket, operation.invocation
+        ticket, report = operation.ticket, operation.report
         if operation.phase is not Phase.WAITING:
             return
         try:
             if grant:
                 self._verifier.verify_grant(grant, ticket.delivery["message"], ticket.lease)
-            elif self._grants == "require" and not invocation.is_request:
+            elif self._grants == "require" and not report.is_request:
                 raise GrantError("it is missing, and this harness requires one")
         except GrantError as error:
             if not error.transient:
@@ -179,9 +188,9 @@ class Dispatcher:
         except Exception:
             operation.release(Event.POSTPONE)  # or it would hold its conversation for ever
             raise
-        if invocation.method == CANCEL:
-            target = _assumed.cancel_target(invocation.params)
-            found = self._stops.cancel(invocation.conversation_id, target)
+        if report.method == CANCEL:
+            target = _assumed.cancel_target(report.call["params"])
+            found = self._stops.cancel(report.conversation_id, target)
             if handler is None:
                 operation.interrupt(_assumed.success(_assumed.result_of(CANCEL, None, found)))
             else:
@@ -189,13 +198,12 @@ class Dispatcher:
         if handler:
             self._roster.run(operation, handler)
 
-    def _set_aside(self, ticket: Ticket, error: ProtocolError) -> None:
+    def _set_aside(self, ticket: Ticket, error: InvalidDelivery) -> None:
         log.error("delivery %r cannot be answered; the journal keeps it: %s", ticket.id, error)
-        message = ticket.delivery["message"]
-        note = f"{error}: {redact(message)!r}"
+        note = f"{error}: {redact(ticket.delivery['message'])!r}"
         self._services.journal.set_aside(f"delivery:{ticket.id}", "", "abandoned", note)
         self._roster.count("abandoned")
-        if ids := _assumed.reply_named_by(message):
+        if ids := error.reply:
             self._services.reporters.submit(ids[0], partial(self._fail_reply, ticket, ids))
         else:
             ticket.ack()
@@ -209,7 +217,7 @@ class Dispatcher:
         ticket.ack()
 
 
-def _refuse(operation: Operation, error: OperationError) -> None:
+def _refuse(operation: Operation, error: BeeOSError) -> None:
     operation.report.log.warning("%s: %s", error.code, error)
     operation.fail(str(error.code), str(error))
 
@@ -257,8 +265,8 @@ class Roster:
 
     def add(self, report: Report, entry: Entry | None) -> Operation:
         """The operation takes its slot in its lane, and waits there for `run` or an interrupt."""
-        ticket, lane = report.ticket, _lane(report.invocation)
-        width = MAX_IN_CHANNEL if report.invocation.is_request else 1
+        ticket, lane = report.ticket, _lane(report)
+        width = MAX_IN_CHANNEL if report.is_request else 1
         with self._changed:
             if ticket.lease != self._lease:  # Cloud may never return an earlier lease's deliveries
                 self._lease = ticket.lease
@@ -292,7 +300,7 @@ class Roster:
         Requests cannot go back, and a running handler may be waiting for one, so they go on.
         """
         for operation in reversed(self.operations()):  # last first, so that none moves up
-            if not operation.invocation.is_request:
+            if not operation.report.is_request:
                 operation.release(Event.DRAIN)
         self._wait(lambda: self._hurried or not (self._held or others_are_busy()), timeout)
 
@@ -302,9 +310,9 @@ class Roster:
             if not operation.is_undecided:
                 continue
             operation.report.log.warning("cut short by the stop")
-            if operation.invocation.is_request:
+            if operation.report.is_request:
                 operation.fail("OUTCOME_UNKNOWN", "the agent has stopped")
-            elif operation.phase is Phase.RUNNING and operation.invocation.method not in idempotent:
+            elif operation.phase is Phase.RUNNING and operation.report.method not in idempotent:
                 operation.interrupt(_assumed.unknown(operation.id))
             else:
                 operation.release(reason="shutdown")
@@ -324,7 +332,7 @@ class Roster:
 
     def _deadline(self, operation: Operation) -> float:
         """On the steady clock."""
-        deadline = operation.invocation.deadline
+        deadline = operation.report.deadline
         return math.inf if deadline is None else self._services.http.clock.to_steady(deadline)
 
     def _remove(self, operation: Operation, outcome: str | None) -> None:
@@ -367,11 +375,11 @@ class Roster:
                 self._scheduler.leave(self._kept.pop(operation_id))
 
 
-def _lane(invocation: Invocation) -> Hashable:
+def _lane(report: Report) -> Hashable:
     """A conversation's id, a request's channel, or a lane that only its redeliveries share."""
-    if invocation.is_request:
-        return "channel", invocation.conversation_id
-    ordered = invocation.method.startswith("session/") and invocation.method != CANCEL
-    if ordered and invocation.conversation_id:
-        return invocation.conversation_id
-    return "operation", invocation.operation_id
+    if report.is_request:
+        return "channel", report.conversation_id
+    ordered = report.method.startswith("session/") and report.method != CANCEL
+    if ordered and report.conversation_id:
+        return report.conversation_id
+    return "operation", report.id

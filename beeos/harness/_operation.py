@@ -110,10 +110,10 @@ class Operation:
         on_end: Callable[[Operation, str | None], None],
     ) -> None:
         self.report, self.slot, self._stops, self._on_end = report, slot, stops, on_end
-        self.id, self.ticket, self.invocation = report.id, report.ticket, report.invocation
+        self.id, self.ticket = report.id, report.ticket
         self._services, self._log = report.services, report.log
         self.http, self.streams = report.services.http, report.streams
-        self.timeline = Timeline(self.id, self.invocation.method, self.invocation.conversation_id)
+        self.timeline = Timeline(self.id, self.report.method, self.report.conversation_id)
         self._cancelled = WatchedEvent()
         self._lock = threading.Lock()  # guards all below
         self.phase = Phase.WAITING
@@ -217,7 +217,7 @@ class Operation:
 
         The journal hears of it only in RUNNING, from which no drain sends the operation back.
         """
-        method, run = self.invocation.method, self.report.run
+        method, run = self.report.method, self.report.run
         try:
             may_run = self._services.journal.begin(self.id, method, run, again=handler.idempotent)
         except StateError as error:
@@ -252,7 +252,7 @@ class Operation:
 
     def _log_failure(self, error: BaseException) -> None:
         """Log all but what Cloud is told of, and what the SDK raises to end a handler."""
-        method = self.invocation.method
+        method = self.report.method
         was_cancelled = self.phase is not Phase.RUNNING or self.ticket.lost.is_set()
         if was_cancelled and not isinstance(error, (Cancelled, LeaseLost, ReplyClosed)):
             self._log.warning("the %s handler raised after its cancel", method, exc_info=error)
@@ -276,7 +276,7 @@ class Operation:
     def _call(self, handler: Handler, call: Call) -> JsonObject:
         with self._wrapped(call):
             result = self._services.invoker.call(handler.function, call, self._cancelled)
-        result = _assumed.result_of(self.invocation.method, result, handler.took_effect)
+        result = _assumed.result_of(self.report.method, result, handler.took_effect)
         # Copied through JSON inside its envelope: what cannot be sent fails here, not later.
         data = encode({"payload": _assumed.success(result)})
         if len(data) > _MAX_RESULT:
@@ -323,7 +323,7 @@ class Operation:
 
     def _settle(self) -> None:
         """Journal the verdict, tell Cloud, and acknowledge."""
-        journal, report, method = self._services.journal, self.report, self.invocation.method
+        journal, report, method = self._services.journal, self.report, self.report.method
         try:
             with self._waiting_for_cloud():
                 verdict = report.verdict(self._response)
@@ -390,7 +390,7 @@ class Operation:
             trace = not isinstance(error, BeeOSError)
             self._log.warning("left for its next delivery: %s", error, exc_info=trace)
             if not throttled:
-                self._record(self._services.journal.count_try, self.invocation.method)
+                self._record(self._services.journal.count_try, self.report.method)
         return True
 
     def _record(self, write: Callable[..., Any], *args: Any) -> Any:

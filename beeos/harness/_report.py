@@ -30,29 +30,14 @@ from .._runtime.threads import WatchedEvent
 from ..backoff import ONCE, persistent_for
 from ..chat._client import Answerer
 from ..chat._reply import Stream, read_row
+from ..delivery._client import is_finished
 from ..delivery._intake import Ticket
-from ..errors import (
-    ApiError,
-    BeeOSError,
-    Cancelled,
-    LeaseLost,
-    LimitError,
-    NetworkError,
-    OperationError,
-)
+from ..errors import ApiError, BeeOSError, Cancelled, LeaseLost, LimitError, OperationError
 from ..journal import Entry
-from ..wire import _assumed
-from ..wire._answers import is_finished
-from ..wire._assumed import Ending, Invocation
+from ..wire import _answers, _assumed
+from ..wire._assumed import Ending
 from ..wire._routes import CLEAR
-from ..wire._types import (
-    BoundaryAction,
-    CancelReason,
-    HistoryPage,
-    JsonObject,
-    Message,
-    OperationHistory,
-)
+from ..wire._types import BoundaryAction, CancelReason, HistoryPage, Invocation, JsonObject, Message
 from ._services import Services, operation_log
 
 _T = TypeVar("_T")
@@ -65,30 +50,33 @@ _MISSES_OF_A_MISSING_ROUTE = {None: 3, True: 8, False: 0}
 _MAX_PROGRESS = 16  # unsent reports. Past this, the oldest are dropped: newer ones say more.
 
 
-def report_for(
-    services: Services, ticket: Ticket, invocation: Invocation, entry: Entry | None
-) -> Report:
-    kind: type[Report] = CallReport
-    if invocation.is_request:
-        kind = RequestReport
-    elif invocation.reply_id:
-        kind = PromptReport
-    elif invocation.method == CLEAR and invocation.conversation_id:
-        kind = ClearReport
-    return kind(services, ticket, invocation, entry)
+def kind_of(call: Invocation) -> type[Report]:
+    """For what a delivery asks."""
+    if "prompt" in call:
+        return PromptReport
+    return ClearReport if call["method"] == CLEAR and "conversationId" in call else CallReport
 
 
 class Report:
     """What all kinds share. `chat` makes one try at each call, so wrap those in `persist`."""
 
     reply: chat.Reply | None = None
+    is_request = False
 
     def __init__(
-        self, services: Services, ticket: Ticket, invocation: Invocation, entry: Entry | None
+        self,
+        services: Services,
+        ticket: Ticket,
+        call: Invocation,
+        entry: Entry | None,
+        fault: BeeOSError | None,
     ) -> None:
-        self.services, self.ticket, self.invocation = services, ticket, invocation
-        self.id, self.log = invocation.operation_id, operation_log(invocation.operation_id)
-        self.grant = ticket.delivery.get("executionGrant")
+        self.services, self.ticket, self.call = services, ticket, call
+        self.fault = fault  # why it cannot run, if its delivery is malformed
+        self.id, self.method = call["operationId"], call["method"]
+        self.conversation_id, self.deadline = call.get("conversationId"), call.get("deadline")
+        self.row_id, self.cancel_names = _assumed.row_id(call), _assumed.cancel_names(call)
+        self.log = operation_log(self.id)
         # An earlier delivery may have done some of the work.
         self.seen_before = entry is not None or ticket.delivery["redelivered"]
         self.tries = (entry.tries if entry else 0) + 1
@@ -98,8 +86,8 @@ class Report:
         self.streams: list[Any] = []  # those that the handler opened itself
         self.refusals: list[str] = []  # what Cloud would never take
         patience = _MOST_PATIENCE
-        if invocation.deadline:
-            patience = max(invocation.deadline - services.http.clock.now(), _LEAST_PATIENCE)
+        if self.deadline:
+            patience = max(self.deadline - services.http.clock.now(), _LEAST_PATIENCE)
         self.retry = persistent_for(min(patience, _MOST_PATIENCE))
         self._patient = Scope(ticket, ticket.lost, self.retry, detect_proxies=True)
         self._once = self._patient._replace(retry=ONCE)
@@ -130,7 +118,7 @@ class Report:
 
     def page(self, cursor: str | None) -> HistoryPage:
         """One try at a page of its conversation."""
-        return self.chat.history(str(self.invocation.conversation_id), cursor=cursor, limit=100)
+        return self.chat.history(str(self.conversation_id), cursor=cursor, limit=100)
 
     # How patiently a step is tried
 
@@ -161,7 +149,7 @@ class Report:
             needed = _MISSES_OF_A_MISSING_ROUTE[has_route.get(step)]
             if needed:
                 try:
-                    read_row(core_of(self.chat), *self.invocation.reply_ids)
+                    read_row(core_of(self.chat), *_assumed.reply_ids(self.call))
                 except Exception:
                     misses = 0  # all of Cloud is out of reach, which says nothing of the route
                     raise
@@ -244,8 +232,7 @@ class CallReport(Report):
         with self._progress_changed:
             self._progress_changed.wait_for(lambda: not self._is_sending_progress)
         response = verdict["response"]
-        if said := response.get("error"):  # an earlier release journalled any code at all
-            response = _assumed.failure(self.id, said["code"], said["message"])
+        said = response.get("error")
         try:
             return self._respond(response)
         except ApiError as error:
@@ -258,22 +245,17 @@ class CallReport(Report):
 
     def _check_earlier_work(self, idempotent: bool) -> JsonObject | None:
         """A response, if Cloud shows that an earlier process ran this and it must not run again."""
-        history = self.persist(self._history)
+        history = self.persist(partial(self._delivery.history, self.id))
         if history["status"] == "expired":
             raise OperationError("COMMAND_EXPIRED", "Cloud no longer keeps this operation")
         # This is never sent, since `_respond` reads the history too.
-        return _assumed.unknown(self.id) if is_finished(history.get("snapshot")) else None
+        return _assumed.unknown(self.id) if _answers.is_finished(history.get("snapshot")) else None
 
     def _announce(self, cancelled: WatchedEvent) -> bool:
         """Append `started`. True if Cloud shows the operation as finished."""
-        payload, finished = _assumed.started(self.services.http.clock.now()), False
+        finished = False
         with self.optional(_assumed.STARTED, even_temporary=True):
-            try:
-                finished = self._append(_assumed.STARTED, payload) == "reconciled"
-            except ApiError as error:
-                finished = error.status in (409, 410) and self.persist(self._is_finished)
-                if not finished:
-                    raise
+            finished = self._delivery.begin(self.call)["outcome"] == "reconciled"
         self._may_be_answered |= finished
         return finished
 
@@ -284,7 +266,8 @@ class CallReport(Report):
         optional, taken = self.optional(_assumed.PROGRESS, even_temporary=True), False
         try:
             with contextlib.suppress(LeaseLost, Cancelled), optional:
-                taken = self._append(_assumed.PROGRESS, payload) != "outcome_unknown"
+                receipt = self._delivery.progress(self.call, **payload)
+                taken = receipt["outcome"] != "outcome_unknown"
         finally:  # whatever happens, since the final response waits for this
             with self._progress_changed:
                 if taken and self._progress:
@@ -296,11 +279,13 @@ class CallReport(Report):
 
     def _respond(self, response: JsonObject) -> str:
         def attempt() -> None:
-            if self._may_be_answered and self._is_finished():
+            if self._may_be_answered and is_finished(self._delivery, self.call):
                 return
             self._may_be_answered = True
-            if self._append(_assumed.RESPONSE, response) == "outcome_unknown":
-                raise NetworkError("the final response was not confirmed", transient=True)
+            if said := response.get("error"):
+                self._delivery.fail(self.call, said["code"], said["message"])
+            else:
+                self._delivery.succeed(self.call, response["result"])
 
         try:
             self.persist(attempt)
@@ -309,23 +294,6 @@ class CallReport(Report):
                 raise
             self.refusals.append(f"the final response is refused ({error})")
         return str(response["outcome"])
-
-    def _append(self, type: str, payload: JsonObject) -> str:
-        return self._delivery.append(self.id, type, payload, grant=self.grant)["outcome"]
-
-    def _history(self) -> OperationHistory:
-        try:
-            return self._delivery.history(self.id)
-        except ForeignAnswer as error:
-            if error.answered == 404 and not error.is_page:  # the contract gives this no body
-                return {"status": "not_found"}
-            raise
-
-    def _is_finished(self) -> bool:
-        try:
-            return is_finished(self._history().get("snapshot"))
-        except LimitError:  # too long to read, so Cloud's answer to the response must decide
-            return False
 
 
 class Registered(enum.Enum):
@@ -342,8 +310,8 @@ class PromptReport(CallReport):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self.reply = self._open_reply(self.invocation.reply_ids)
-        may_have_started = self.seen_before and not self.invocation.fault
+        self.reply = self._open_reply(_assumed.reply_ids(self.call))
+        may_have_started = self.seen_before and not self.fault
         self._registered = Registered.PERHAPS if may_have_started else Registered.NO
         if self.run:
             self._registered = Registered.EARLIER
@@ -353,7 +321,7 @@ class PromptReport(CallReport):
         self._registered = Registered.NO
 
     def open(self, idempotent: bool, cancelled: WatchedEvent) -> JsonObject | None:
-        self.services.journal.receive(self.id, self.invocation.method)
+        self.services.journal.receive(self.id, self.method)
         return super().open(idempotent, cancelled)
 
     def verdict(self, response: JsonObject) -> JsonObject:
@@ -376,7 +344,7 @@ class PromptReport(CallReport):
     def _check_earlier_work(self, idempotent: bool) -> JsonObject | None:
         if response := super()._check_earlier_work(idempotent):
             return response
-        self.reply = self._read_reply(self.invocation.reply_ids)
+        self.reply = self._read_reply(_assumed.reply_ids(self.call))
         ending = core_of(self.reply).ending
         if ending and ending.state != "failed":
             return _assumed.prompt_response(self.id, ending)
@@ -399,7 +367,7 @@ class PromptReport(CallReport):
         """Raises OperationError if Cloud does not let the prompt run."""
         if self.run is None:
             self._registered = Registered.PERHAPS
-        start = partial(self.chat.start_run, _assumed.run_of(self.invocation))
+        start = partial(self.chat.start_run, self.call["prompt"]["run"])
         with self.optional("runs/start"):
             try:
                 self.run = self.persist_unless_missing("runs/start", start, stop)
@@ -480,17 +448,20 @@ class ClearReport(CallReport):
             raise OperationError("RUNTIME_EXECUTION_FAILED", "Cloud refused the clear") from None
 
     def _send(self, action: BoundaryAction) -> JsonObject:
-        body = _assumed.boundary_body(self.invocation, self._token)
-        conversation_id = str(self.invocation.conversation_id)
+        body = _assumed.boundary_body(self.call, self._token)
+        conversation_id = str(self.conversation_id)
         return self.persist(partial(self.chat.history_boundary, conversation_id, action, body))
 
 
 class RequestReport(Report):
     """A success has the answer's content as its result, or None if it needs no answer."""
 
+    is_request = True
+
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.seen_before = False  # its ticket says since when its Stop would have been heard
+        self.row = _assumed.row_of(self.call)
         self._early_outcome: str | None = None
 
     def answer_early(self, scope: Scope, type: str, content: JsonObject) -> Message | None:
@@ -502,7 +473,7 @@ class RequestReport(Report):
 
     def _answerer(self, scope: Scope) -> Answerer:
         client = chat.Client(self.services.transport, scope)
-        return Answerer(client, self.services.channels, self.invocation.row)
+        return Answerer(client, self.services.channels, self.row)
 
     def page(self, cursor: str | None) -> HistoryPage:
         return self._answerer(self._once).page(cursor)
@@ -513,7 +484,7 @@ class RequestReport(Report):
             return _assumed.success(None)
         if row == self.run:  # all that is known of it comes from the journal
             raise OperationError("RUNTIME_EXECUTION_FAILED", "the request could not be read again")
-        self.invocation.record = dict(row)
+        self.row = row
         return None
 
     def close(self, verdict: JsonObject, *, recovering: bool) -> str:

@@ -31,9 +31,10 @@ from ..delivery._intake import Ticket
 from ..errors import BeeOSError, Cancelled, LeaseLost, ProtocolError, StateError
 from ..lease._keeper import Keeper
 from ..wire import _assumed, _turns
-from ..wire._assumed import Invocation
-from ..wire._types import Delivery, HistoryPage, Message
+from ..wire._routes import REQUEST
+from ..wire._types import Delivery, HistoryPage, Invocation, Message
 from ._dispatch import Dispatcher
+from ._report import RequestReport
 from ._services import Handler, Services, log, operation_log
 from ._stop import LOOKS_A_SECOND
 
@@ -138,13 +139,13 @@ class Requests:
 
     def _plan_offer(self, delay: float, waiting: _Waiting) -> None:
         """Only a doubtful one waits for Cloud, so the others share a lane, in order of arrival."""
-        lane = "offer", waiting.is_doubtful and waiting.request.conversation_id
-        key = "offer of", waiting.request.operation_id
+        lane = "offer", waiting.is_doubtful and waiting.request["conversationId"]
+        key = "offer of", waiting.request["operationId"]
         self._services.plan_errand(delay, key, lane, partial(self._offer, waiting))
 
     def _offer(self, waiting: _Waiting) -> None:
-        request, id = waiting.request, waiting.request.operation_id
-        answerer = Answerer(self._chat, self._services.channels, request.row)
+        request, id = waiting.request, waiting.request["operationId"]
+        answerer = Answerer(self._chat, self._services.channels, _assumed.row_of(request))
         try:
             must_ask = waiting.is_doubtful and id not in self._dispatcher.prompt_rows
             if not must_ask or answerer.row_if_waiting():
@@ -154,7 +155,7 @@ class Requests:
             return  # `close` sees to it
         except BeeOSError as error:
             # Even past its deadline it is owed a failure, but only a lease is waited for so long.
-            has_time = self._services.http.clock.now() < (request.deadline or 0)
+            has_time = self._services.http.clock.now() < request["deadline"]
             if isinstance(error, LeaseLost) or (is_temporary(error) and has_time):
                 self._plan_offer(max(_TRY_EVERY, error.retry_after or 0), waiting)
                 return
@@ -164,7 +165,7 @@ class Requests:
 
     def _hand_over(self, waiting: _Waiting) -> None:
         """Raises LeaseLost if it must wait on, by when the journal has it."""
-        request, id = waiting.request, waiting.request.operation_id
+        request, id = waiting.request, waiting.request["operationId"]
         with self._handing_over:
             if id not in self._waiting:
                 return
@@ -173,10 +174,10 @@ class Requests:
                     self._waiting.pop(id, None)
                 return
             try:
-                self._services.journal.receive(id, request.method, _assumed.note_of(request.row))
+                self._services.journal.receive(id, REQUEST, _assumed.note_of(request))
             except StateError as error:
                 self._services.fail(error)
-            self._note_channel(str(request.conversation_id), id, waiting.heard_at)
+            self._note_channel(request["conversationId"], id, waiting.heard_at)
             source = Pinned(self._keeper, self._keeper.current())
             item: Delivery = {"deliveryId": id, "redelivered": False, "idleMs": 0, "message": None}
             ticket = Ticket(item, source, partial(self._finish, request), waiting.heard_at)
@@ -185,7 +186,7 @@ class Requests:
                 self._tickets[id] = ticket
             if self._keeper.valid() != ticket.lease:  # lost before `on_lease` could see the ticket
                 ticket.lost.set()
-            self._dispatcher.dispatch(ticket, request, self._handler)
+            self._dispatcher.dispatch(ticket, request, RequestReport, self._handler)
 
     def _finish(self, request: Invocation, ticket: Ticket, is_answered: bool) -> None:
         again = _Waiting(request, -math.inf, is_doubtful=False)

@@ -71,14 +71,14 @@ class Stops:
     def watch(self, work: Stoppable) -> None:
         """Until `forget`. It is cancelled now if its Stop came first."""
         report = work.report
-        if not (report.reply or report.invocation.is_request):
+        if not (report.reply or report.is_request):
             return
         with self._lock:
             if work.is_undecided:
                 self._watched[work] = (
                     -math.inf if report.seen_before else report.ticket.queued_after
                 )
-            is_stopped = any(name in self._remembered for name in report.invocation.cancel_names)
+            is_stopped = any(name in self._remembered for name in report.cancel_names)
         if is_stopped:
             _stop(work)
         elif not self._is_covered(work):
@@ -113,7 +113,7 @@ class Stops:
 
     def _cancel_watched(self, conversation_id: str | None, target: str | None) -> bool:
         for work in self._all():
-            if (conversation_id, target or None) in work.report.invocation.cancel_names:
+            if (conversation_id, target or None) in work.report.cancel_names:
                 return _stop(work)
         return False
 
@@ -141,7 +141,7 @@ class Stops:
             return True  # there is nothing to stop
         if heard_since is None:
             return False
-        row_came_at = self._heard_rows.get(work.report.invocation.row_id, -math.inf)
+        row_came_at = self._heard_rows.get(work.report.row_id, -math.inf)
         return max(known_until, row_came_at) >= max(heard_since, self._remembered_since)
 
     def _read_rows(self, work: Stoppable) -> None:
@@ -149,7 +149,7 @@ class Stops:
         report, began, read = work.report, steady(), {work}
         conversation_id = _conversation_of(work)
         neighbours = {
-            each.report.invocation.row_id: each
+            each.report.row_id: each
             for each in self._all()
             if _conversation_of(each) == conversation_id
         }
@@ -163,9 +163,9 @@ class Stops:
                     self._cancel_watched(conversation_id, target)
             return page
 
-        services, invocation = self._services, report.invocation
-        history = services.channels if invocation.is_request else services.conversations
-        history.read(fetch, conversation_id, invocation.row_id, 0, to_end=True)
+        services = self._services
+        history = services.channels if report.is_request else services.conversations
+        history.read(fetch, conversation_id, report.row_id, 0, to_end=True)
         self.is_refused = False
         with self._lock:
             for each in read & self._watched.keys():
@@ -211,9 +211,9 @@ class Stops:
 
 
 def _conversation_of(work: Stoppable) -> str:
-    return str(work.report.invocation.conversation_id)
+    return str(work.report.conversation_id)
 
 
 def _stop(work: Stoppable) -> bool:
-    kind = "request" if work.report.invocation.is_request else "prompt"
+    kind = "request" if work.report.is_request else "prompt"
     return work.fail("OPERATION_CANCELLED", f"the {kind} was cancelled")

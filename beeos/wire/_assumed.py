@@ -7,13 +7,18 @@ lists each. A correction from the hosted Cloud goes here, or in the module that 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Iterable, NamedTuple, cast
 
 from typing_extensions import get_args
 
-from ..errors import ApiError, BeeOSError, ConfigError, OperationError, ProtocolError
+from ..errors import (
+    ApiError,
+    BeeOSError,
+    ConfigError,
+    InvalidDelivery,
+    OperationError,
+    ProtocolError,
+)
 from . import _turns
 from ._json import (
     as_object,
@@ -27,8 +32,19 @@ from ._json import (
     present,
     utf8,
 )
+from ._redact import Secretive
 from ._routes import CANCEL, CLEAR, PROMPT, REQUEST
-from ._types import JsonObject, Message, MessagePatch, Part, Run, required_keys
+from ._types import (
+    Delivery,
+    Invocation,
+    InvocationPrompt,
+    JsonObject,
+    Message,
+    MessagePatch,
+    Part,
+    Run,
+    required_keys,
+)
 
 STARTED = "runtime_operation_started"
 PROGRESS = "runtime_operation_progress"
@@ -55,46 +71,6 @@ _CONVERSATION_NAMES = ("runtimeConversationUid", "runtimeSessionKey")
 _PART_FIELDS = {kind.__annotations__["type"].__args__[0]: kind for kind in get_args(Part)}
 
 
-@dataclass
-class Invocation:
-    """What a delivery asks for, or another agent's request, whose `record` is its row."""
-
-    operation_id: str
-    method: str
-    params: JsonObject
-    record: JsonObject = field(repr=False)
-    conversation_id: str | None = None
-    reply_id: str | None = None
-    deadline: float | None = None  # Unix seconds on Cloud's clock
-    fault: OperationError | None = None  # why it cannot run, if it cannot
-    is_request: bool = False
-
-    @property
-    def row(self) -> Message:
-        """Of a request."""
-        return cast(Message, self.record)
-
-    @property
-    def row_id(self) -> str:
-        """Of a prompt or a request: the message that asks."""
-        return (
-            self.operation_id if self.is_request else str(self.params.get("taskRequestMessageId"))
-        )
-
-    @cached_property
-    def cancel_names(self) -> set[tuple[str | None, str | None]]:
-        """The conversations and ids by which a cancel may name it. A prompt needs only one."""
-        ids = {self.row_id, self.reply_id, _id(self.record.get("requestMessageId"))} - {None}
-        places = conversation_names(self)
-        names = {(place, id) for place in (None, *places) for id in ids}
-        return names | {(place, None) for place in places if self.reply_id}
-
-    @property
-    def reply_ids(self) -> tuple[str, str]:
-        """Of a prompt: its conversation and its reply."""
-        return str(self.conversation_id), str(self.reply_id)
-
-
 class Ending(NamedTuple):
     state: str
     stop_reason: str
@@ -117,31 +93,70 @@ def request_of(record: JsonObject) -> tuple[Any, Any]:
     return method, (request if "params" in request else record).get("params")
 
 
-def invocation(message: Any) -> Invocation:
-    """Raises ProtocolError only when there is no operation to answer."""
-    record = record_of(message)
-    operation_id = _id(record.get("operationId"))
-    if not operation_id:
-        raise ProtocolError("the delivery names no operationId")
-    method, params = request_of(record)
-    found = Invocation(operation_id, _id(method) or "", as_object(params), record)
-    found.conversation_id = next(iter(conversation_names(found)), None)
-    if method == PROMPT and found.conversation_id:
-        found.reply_id = _id(found.params.get("replyMessageId"))
+def parse(item: Delivery) -> Invocation:
+    """Read what a delivery asks for. Raises InvalidDelivery, which says what to answer."""
+    record = record_of(item["message"])
+    method, given = request_of(record)
+    params, context = as_object(given), _context(record)
+    about = params, context, as_object(context.get("agent")), as_object(context.get("conversation"))
+    call = _invocation(
+        operationId=_id(record.get("operationId")) or "",
+        method=_id(method) or "",
+        params=params,
+        conversationId=next(iter(_conversation_names(params.get("conversationId"), record)), None),
+        platformAgentId=next(filter(None, (_id(of.get("platformAgentId")) for of in about)), None),
+        executionGrant=item.get("executionGrant"),
+        record=record,
+    )
+    has_reply = "conversationId" in call and _id(params.get("replyMessageId"))
+    if method == PROMPT and has_reply:
+        call["prompt"] = _prompt(call)
     try:
-        check_depth(message)
+        if not call["operationId"]:
+            raise ProtocolError("the delivery names no operationId")
+        check_depth(item["message"])
         if record.get("executionDeadlineAt"):
-            found.deadline = parse_time(record["executionDeadlineAt"])
-        _check_params(found, params)
-    except OperationError as error:
-        found.fault = error
-    except BeeOSError as error:
-        found.fault = OperationError("INVALID_INVOCATION", str(error))
-    return found
+            call["deadline"] = parse_time(record["executionDeadlineAt"])
+        _check_params(call, given)
+    except BeeOSError as cause:
+        error = InvalidDelivery(str(cause), code=cause.code or "INVALID_INVOCATION")
+        error.call = call if call["operationId"] else None
+        error.reply = (call["conversationId"], params["replyMessageId"]) if has_reply else None
+        raise error from None
+    return call
+
+
+def _invocation(**fields: Any) -> Invocation:
+    return cast(Invocation, Secretive(present(**fields)))
+
+
+def _prompt(call: Invocation) -> InvocationPrompt:
+    """The params are not checked yet, since even a prompt that is malformed has a reply to end."""
+    params, record = call["params"], call["record"]
+    parts = _turns.objects(params.get("parts"))
+    texts = (part.get("text") for part in parts if part.get("type") == "text")
+    prompt = present(
+        text="\n".join(text for text in texts if isinstance(text, str)),
+        attachments=[part for part in parts if "blobRef" in part],
+        modelOverrideId=chosen_model(params),
+        taskRequestMessageId=_id(params.get("taskRequestMessageId")) or "",
+        replyMessageId=params["replyMessageId"],
+        run={
+            "operationId": call["operationId"],
+            "requestMessageId": str(record.get("requestMessageId") or ""),
+            "conversationId": call["conversationId"],
+            "historyGeneration": str(_context(record).get("historyGeneration") or 0),
+            "runtimeRunId": _id(first(params, "runtimeRunId", "taskId")) or "",
+        },
+    )
+    return cast(InvocationPrompt, prompt)
 
 
 def request(row: Message, now: float, timeout: float) -> Invocation:
-    """A row has no deadline, so it gets one. Raises ProtocolError if it cannot be answered."""
+    """Another agent's request, with its row as the record, and a deadline that the row lacks.
+
+    Raises ProtocolError if it cannot be answered.
+    """
     id, conversation_id = _id(row["id"]), _id(_turns.conversation_of(row))
     if not (id and conversation_id):
         raise ProtocolError("it has no usable id or conversation")
@@ -150,12 +165,17 @@ def request(row: Message, now: float, timeout: float) -> Invocation:
     except ProtocolError:
         sent_at = now
     record = {**row, "conversation_id": conversation_id, "created_at": format_time(sent_at)}
-    deadline = sent_at + timeout
-    return Invocation(id, REQUEST, {}, record, conversation_id, deadline=deadline, is_request=True)
+    where = {"conversationId": conversation_id, "deadline": sent_at + timeout}
+    return _invocation(operationId=id, method=REQUEST, params={}, record=record, **where)
 
 
-def note_of(row: Message) -> JsonObject:
+def row_of(request: Invocation) -> Message:
+    return cast(Message, request["record"])
+
+
+def note_of(request: Invocation) -> JsonObject:
     """Enough of a request's row to find it again. What it says may hold a file's signed URL."""
+    row = row_of(request)
     kind = "chat_message" if _turns.may_be_a_prompt(row) else "agent_request"
     return {
         "type": kind,
@@ -163,11 +183,23 @@ def note_of(row: Message) -> JsonObject:
     }
 
 
-def reply_named_by(message: Any) -> tuple[str, str] | None:
-    """The conversation and the reply of a prompt that cannot be answered, if it names them."""
-    params = as_object(request_of(record_of(message))[1])
-    conversation_id, reply_id = _id(params.get("conversationId")), _id(params.get("replyMessageId"))
-    return (conversation_id, reply_id) if conversation_id and reply_id else None
+def reply_ids(call: Invocation) -> tuple[str, str]:
+    """Of a prompt: its conversation and its reply."""
+    return call["conversationId"], call["prompt"]["replyMessageId"]
+
+
+def row_id(call: Invocation) -> str:
+    """Of a prompt or a request: the message that asks."""
+    return call["prompt"]["taskRequestMessageId"] if "prompt" in call else call["operationId"]
+
+
+def cancel_names(call: Invocation) -> set[tuple[str | None, str | None]]:
+    """The conversations and ids by which a cancel may name it. A prompt needs only one."""
+    reply_id = call["prompt"]["replyMessageId"] if "prompt" in call else None
+    ids = {row_id(call), reply_id, _id(call["record"].get("requestMessageId"))} - {None}
+    places = _conversation_names(call.get("conversationId"), call["record"])
+    names = {(place, id) for place in (None, *places) for id in ids}
+    return names | {(place, None) for place in places if reply_id}
 
 
 def _id(value: Any) -> str | None:
@@ -176,24 +208,23 @@ def _id(value: Any) -> str | None:
     return value if usable and utf8(value).decode() == value else None
 
 
-def _check_params(found: Invocation, params: Any) -> None:
-    if not found.method:
+def _check_params(call: Invocation, params: Any) -> None:
+    method = call["method"]
+    if not method:
         raise ProtocolError("the delivery names no method")
     if params is not None and not isinstance(params, dict):
         raise ProtocolError("params must be an object")
-    params = found.params
-    if found.method == PROMPT and "centralChat" in params and not params.get("replyMessageId"):
+    params = call["params"]
+    if method == PROMPT and "centralChat" in params and not params.get("replyMessageId"):
         raise OperationError(
             "METHOD_NOT_SUPPORTED",
             "a centralChat prompt is answered through routes outside the harness contract",
         )
     required: list[tuple[str, ...]] = []
-    needs_conversation = found.method == CLEAR or (
-        found.method == CANCEL and not cancel_target(params)
-    )
-    if needs_conversation and not found.conversation_id:
+    needs_conversation = method == CLEAR or (method == CANCEL and not cancel_target(params))
+    if needs_conversation and "conversationId" not in call:
         raise ProtocolError("neither params.conversationId nor the context names a conversation")
-    if found.method == PROMPT:
+    if method == PROMPT:
         required += [("conversationId",), ("replyMessageId",), ("taskRequestMessageId",)]
         required += [("runtimeRunId", "taskId")]
         if not isinstance(params.get("parts") or [], list):
@@ -202,46 +233,21 @@ def _check_params(found: Invocation, params: Any) -> None:
         if not _id(first(params, *names)):
             raise ProtocolError(f"params.{names[0]} is missing or is not an id")
     texts = {CANCEL: cancel_target(params), "session/set_model": params.get("modelOverrideId")}
-    if not isinstance(texts.get(found.method), (str, type(None))):
-        raise ProtocolError(f"the id that {found.method} names must be text or null")
+    if not isinstance(texts.get(method), (str, type(None))):
+        raise ProtocolError(f"the id that {method} names must be text or null")
 
 
-def conversation_names(found: Invocation) -> list[str]:
-    """Its conversation's id, and then the names that the command's context has for it."""
-    named = as_object(_context(found).get("conversation"))
-    own = found.conversation_id or found.params.get("conversationId")
-    names = own, *map(named.get, _CONVERSATION_NAMES)
-    return [name for name in map(_id, names) if name]
+def _conversation_names(own: Any, record: JsonObject) -> list[str]:
+    """A conversation's id, and then the names that the command's context has for it."""
+    named = as_object(_context(record).get("conversation"))
+    return [name for name in map(_id, (own, *map(named.get, _CONVERSATION_NAMES))) if name]
 
 
-def agent_id(found: Invocation) -> Any:
-    """The agent that is addressed, from the params or else from the command's context."""
-    if found.is_request:
-        return _turns.agent_id(found.row)
-    context = _context(found)
-    places = (
-        found.params,
-        context,
-        *map(as_object, (context.get("agent"), context.get("conversation"))),
-    )
-    return next(filter(None, (place.get("platformAgentId") for place in places)), None)
+def _context(record: JsonObject) -> JsonObject:
+    return as_object(as_object(record.get("command")).get("context"))
 
 
-def _context(found: Invocation) -> JsonObject:
-    return as_object(as_object(found.record.get("command")).get("context"))
-
-
-def prompt_text(params: JsonObject) -> str:
-    parts = map(as_object, params.get("parts") or [])
-    texts = (part.get("text") for part in parts if part.get("type") == "text")
-    return "\n".join(text for text in texts if isinstance(text, str))
-
-
-def prompt_attachments(params: JsonObject) -> list[JsonObject]:
-    return [part for part in params.get("parts") or [] if "blobRef" in as_object(part)]
-
-
-def prompt_model(params: JsonObject) -> str | None:
+def chosen_model(params: JsonObject) -> str | None:
     model = params.get("modelOverrideId")
     return model if model and isinstance(model, str) else None
 
@@ -261,12 +267,12 @@ def _model_defaults(model_id: str) -> JsonObject:
 
 
 def model_chosen(params: JsonObject) -> JsonObject:
-    return {"modelOverrideId": prompt_model(params)}
+    return {"modelOverrideId": chosen_model(params)}
 
 
-def model_asked_for(found: Invocation) -> str | None:
+def model_asked_for(call: Invocation) -> str | None:
     """None for the default model, and for a method that chooses none."""
-    return prompt_model(found.params) if found.method in (PROMPT, "session/set_model") else None
+    return chosen_model(call["params"]) if call["method"] in (PROMPT, "session/set_model") else None
 
 
 def cancel_target(params: JsonObject) -> Any:
@@ -279,16 +285,6 @@ def chat_cancel_target(row: Message) -> str | None:
         return None
     target = row.get("reply_to") or as_object(row.get("content")).get("target_message_id")
     return target if isinstance(target, str) else None
-
-
-def run_of(found: Invocation) -> Run:
-    return {
-        "operationId": found.operation_id,
-        "requestMessageId": str(found.record.get("requestMessageId") or ""),
-        "conversationId": str(found.conversation_id),
-        "historyGeneration": str(_context(found).get("historyGeneration") or 0),
-        "runtimeRunId": str(first(found.params, "runtimeRunId", "taskId")),
-    }
 
 
 def refusal_code(error: ApiError) -> str:
@@ -304,11 +300,11 @@ def run_state(ending: Ending) -> str:
     return "completed" if ending.state == "refused" else ending.state
 
 
-def boundary_body(found: Invocation, token: str | None) -> JsonObject:
+def boundary_body(call: Invocation, token: str | None) -> JsonObject:
     return present(
-        operationId=found.operation_id,
-        requestMessageId=found.record.get("requestMessageId"),
-        requestHash=found.record.get("requestHash"),
+        operationId=call["operationId"],
+        requestMessageId=call["record"].get("requestMessageId"),
+        requestHash=call["record"].get("requestHash"),
         boundaryToken=token,
     )
 

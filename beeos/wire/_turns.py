@@ -33,7 +33,7 @@ def is_turn(row: Message) -> bool:
 
 def parts(row: Message) -> list[JsonObject]:
     own, streamed = as_object(row.get("content")).get("parts"), row.get("parts")
-    return _objects(own or streamed if role(row) == "user" else streamed or own)
+    return objects(own or streamed if role(row) == "user" else streamed or own)
 
 
 def text(row: Message) -> str:
@@ -51,7 +51,7 @@ def files(row: Message) -> list[JsonObject]:
         content = as_object(row.get("content"))
         for name in ("files", "attachments"):
             listed = content[name] if isinstance(content.get(name), list) else []
-            found += _objects([{"url": each} if isinstance(each, str) else each for each in listed])
+            found += objects([{"url": each} if isinstance(each, str) else each for each in listed])
     return [file for file in found if file_source(file)]
 
 
@@ -95,5 +95,5 @@ def _first_text(*values: Any) -> str:
     return next((value for value in values if value and isinstance(value, str)), "")
 
 
-def _objects(value: Any) -> list[JsonObject]:
+def objects(value: Any) -> list[JsonObject]:
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

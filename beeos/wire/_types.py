@@ -16,12 +16,13 @@ else:  # as in Ubuntu 22.04's release
 
 
 __all__ = [
-    "AppendReceipt", "BoundaryAction", "BridgeConfig", "CanvasToken", "Capability", "Claim",
-    "ConnectionState", "Conversation", "CustomPart", "Delivery", "Fence", "FilePart", "FileRef",
-    "HistoryPage", "JsonObject", "KeyFingerprints", "KeySetProvenance", "Message", "MessagePatch",
-    "Method", "OperationHistory", "Part", "Presign", "RealtimeToken", "Renewal", "ResolvedFile",
-    "RpcResult", "Run", "SourcePart", "StopReason", "Target", "TextPart", "ThinkingPart",
-    "ToolResultPart", "ToolUsePart", "UploadedFile", "VerifiedToken",
+    "AppendReceipt", "AttachmentPart", "BoundaryAction", "BridgeConfig", "CanvasToken",
+    "Capability", "Claim", "ConnectionState", "Conversation", "CustomPart", "Delivery", "Fence",
+    "FilePart", "FileRef", "HistoryPage", "Invocation", "InvocationPrompt", "JsonObject",
+    "KeyFingerprints", "KeySetProvenance", "Message", "MessagePatch", "Method", "OperationHistory",
+    "Part", "Presign", "RealtimeToken", "Renewal", "ResolvedFile", "RpcResult", "Run", "SourcePart",
+    "StopReason", "Target", "TextPart", "ThinkingPart", "ToolResultPart",
+    "ToolUsePart", "UploadedFile", "VerifiedToken",
 ]  # fmt: skip
 
 JsonObject = Dict[str, Any]
@@ -59,6 +60,45 @@ class Delivery(TypedDict):
     idleMs: int
     message: Any
     executionGrant: NotRequired[str]
+
+
+class Run(TypedDict):
+    """Names one run of a prompt. Starting it adds the registration id."""
+
+    operationId: str
+    requestMessageId: str
+    conversationId: str
+    historyGeneration: str
+    runtimeRunId: str
+    activeRunRegistrationId: NotRequired[str]
+
+
+class AttachmentPart(TypedDict):
+    type: Literal["file"]
+    blobRef: str  # for `gateway.Client.files`
+
+
+class InvocationPrompt(TypedDict):
+    text: str
+    attachments: List[AttachmentPart]
+    modelOverrideId: NotRequired[str]
+    taskRequestMessageId: str  # the user's message
+    replyMessageId: str  # the reply that Cloud has opened for it
+    run: Run
+
+
+class Invocation(TypedDict):
+    """What a delivery asks for, as `delivery.parse` reads it."""
+
+    operationId: str
+    method: str
+    params: JsonObject
+    conversationId: NotRequired[str]  # a prompt always has one
+    platformAgentId: NotRequired[str]  # the agent that is addressed
+    deadline: NotRequired[float]  # in Unix seconds, by Cloud's clock
+    executionGrant: NotRequired[str]
+    prompt: NotRequired[InvocationPrompt]  # of a session/prompt
+    record: JsonObject  # all that Cloud sent
 
 
 class Renewal(TypedDict):
@@ -183,17 +223,6 @@ class Conversation(TypedDict):
     deadline_at: NotRequired[str]
     created_at: str
     closed_at: NotRequired[str]
-
-
-class Run(TypedDict):
-    """Names one run of a prompt. Starting it adds the registration id."""
-
-    operationId: str
-    requestMessageId: str
-    conversationId: str
-    historyGeneration: str
-    runtimeRunId: str
-    activeRunRegistrationId: NotRequired[str]
 
 
 class RealtimeToken(TypedDict):
