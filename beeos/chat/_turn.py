@@ -151,10 +151,14 @@ def _is_safe(character: str) -> bool:
 
 
 class Turn:
-    """What the user or the agent said. `role` is "user" or "assistant"."""
+    """What the user or the agent said. `role` is "user" or "assistant".
+
+    `sender` is who wrote it, or None where Cloud does not tell.
+    """
 
     def __init__(self, row: Message, caller: Caller) -> None:
         self.role: str = _turns.role(row) or "user"
+        self.sender: str | None = _turns.sender(row)
         self.text: str = _turns.text(row)
         self.parts: list[JsonObject] = _turns.parts(row)
         self.attachments = [Attachment(file, caller) for file in _turns.files(row)]
@@ -254,7 +258,7 @@ class Request(Turn):
         self._agent_id: str | None = _turns.agent_id(row)
         self.id: str = row["id"]
         self.conversation_id: str = _turns.conversation_of(row)
-        self.sender: str = row.get("sender", "")
+        self.sender: str = _turns.sender(row) or ""
         self.content: JsonObject = as_object(row.get("content"))
         self.has_failed = False  # its answer is a failure
         self.operation_id, self.method = self.id, REQUEST

@@ -10,13 +10,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from .. import chat
-from .._net.caller import Caller, Scope
+from .._net.caller import Caller, Scope, is_temporary
 from .._runtime import Face
 from .._runtime.threads import blocking, call_each
 from ..chat._turn import messages
-from ..errors import ConfigError
-from ..wire import _assumed
-from ..wire._types import CancelReason, JsonObject
+from ..errors import ApiError, ConfigError
+from ..wire import _assumed, _turns
+from ..wire._types import CancelReason, JsonObject, Message
 from ._report import Report, RequestReport
 
 if TYPE_CHECKING:
@@ -119,6 +119,21 @@ class Prompt(Call):
         self.attachments: list[chat.Attachment] = [
             chat.Attachment(dict(file), self._caller) for file in prompt["attachments"]
         ]
+        # Not a cached_property, which before Python 3.12 makes all prompts wait for one lookup.
+        self._row: Message | None = None
+
+    @property
+    def sender(self) -> str | None:
+        """Who wrote it, or None where Cloud does not tell. The first use waits for Cloud."""
+        if self._row is None:
+            client = chat.Client(self._services.transport, self._caller.scope)
+            try:
+                self._row = client.get(self.conversation_id, self._core.row_id)
+            except ApiError as error:
+                if is_temporary(error):
+                    raise
+                self._row = {"id": self._core.row_id}  # Cloud hides it
+        return _turns.sender(self._row)
 
     def history(self, limit: int = 20) -> list[chat.Turn]:
         """The last `limit` turns before this prompt, oldest first. It waits for Cloud."""

@@ -31,6 +31,10 @@ def is_turn(row: Message) -> bool:
     return any(part.get("type", "text") != "text" for part in parts(row))
 
 
+def sender(row: Message) -> str | None:
+    return _first_text(row.get("sender")) or None
+
+
 def parts(row: Message) -> list[JsonObject]:
     own, streamed = as_object(row.get("content")).get("parts"), row.get("parts")
     return objects(own or streamed if role(row) == "user" else streamed or own)

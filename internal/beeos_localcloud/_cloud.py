@@ -165,6 +165,7 @@ class LocalCloud:
         files: Mapping[str, bytes] | None = None,
         model: str | None = None,
         agent: str | None = None,
+        sender: str = "user",
     ) -> Operation:
         """Send a chat message, open its reply, and queue the prompt.
 
@@ -189,7 +190,7 @@ class LocalCloud:
             params.update({"modelOverrideId": model} if model else {})
             stored += [{"uri": part["blobRef"]} for part in attachments if "blobRef" in part]
             content = {**parts[0], "message": text, **({"attachments": stored} if stored else {})}
-            self._chat.add(conversation, task, "user", {"type": "chat_message", "content": content})
+            self._chat.add(conversation, task, sender, {"type": "chat_message", "content": content})
             opened = {"type": "agent_reply", "content": {}, "state": "streaming", "reply_to": task}
             reply = self._chat.add(
                 conversation, f"cloud-chat-reply:{task}", self.instance_id, opened
