@@ -159,6 +159,14 @@ def stop_signals() -> list[int]:
     return [signal.SIGTERM, signal.SIGINT]
 
 
+def press_ctrl_c() -> None:
+    """From any thread, have the main thread run its handler for SIGINT."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)
+    else:
+        os.kill(os.getpid(), signal.SIGINT)  # which, unlike that, ends the main thread's wait
+
+
 def wait_in_steps(wait: Callable[[float], object], timeout: float | None) -> None:
     """Call `wait(seconds)` until its result is true or the time is over, so Ctrl-C is heard."""
     deadline = math.inf if timeout is None else steady() + timeout

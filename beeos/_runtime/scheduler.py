@@ -19,13 +19,14 @@ import math
 import threading
 from collections import OrderedDict, deque
 from functools import partial
-from typing import Callable, Hashable, Iterator
+from typing import Callable, Hashable, Iterable, Iterator, TypeVar
 
 from .host import steady
 from .threads import Pool, WatchedEvent, call_each
 
 log = logging.getLogger("beeos.harness")
 
+_T = TypeVar("_T")
 Work = Callable[[], object]
 
 SLOW_AFTER = 0.5  # seconds of waiting, after which work steps aside
@@ -98,8 +99,15 @@ class Slot:
         self.lane, self.name, self.width = lane, name, width
         self.work: Work | None = None  # until a worker takes it
         self.worker: threading.Thread | None = None  # while the work runs
+        self.lender: threading.Thread | None = None  # while it runs a part of that work
         self.left = False
         self.entered_at = steady()
+        self.patience = SLOW_AFTER
+
+    @property
+    def thread(self) -> threading.Thread | None:
+        """Where its work is now."""
+        return self.lender or self.worker
 
 
 class Scheduler:
@@ -119,7 +127,7 @@ class Scheduler:
     ) -> None:
         self._workers, self._grace = workers, grace
         self._stack_of, self._on_room = stack_of, on_room
-        self._pool = Pool(name, 2 * workers + MAX_ASIDE)
+        self._pool = Pool(name, 2 * max(workers, 1) + MAX_ASIDE)
         self.timers = Timers()
         self._lock = threading.RLock()
         self._lanes: dict[Hashable, deque[Slot]] = {}
@@ -182,6 +190,10 @@ class Scheduler:
             elif slot.worker is not threading.current_thread():
                 self.timers.set(slot, steady() + self._grace, partial(self._mark_stuck, slot))
 
+    def call(self, slot: Slot, function: Callable[[], _T], stop: WatchedEvent) -> _T:
+        """Running work calls the user's code through this, which here is on its own worker."""
+        return function()
+
     def step_aside(self, slot: Slot) -> None:
         """Let a slot's running work go on without counting as a worker."""
         with self._lock:
@@ -220,7 +232,7 @@ class Scheduler:
                     self.step_aside(slot)
             self._on_room()
 
-        self.timers.set(mark_slow, steady() + SLOW_AFTER, mark_slow)
+        self.timers.set(mark_slow, steady() + slot.patience, mark_slow)
         try:
             yield
         finally:
@@ -247,12 +259,16 @@ class Scheduler:
         elif not lane:
             del self._lanes[slot.lane]
 
+    def _choose(self, slots: Iterable[Slot]) -> Slot:
+        """The one that gets a free place."""
+        return next(iter(slots))
+
     def _let_back_in(self) -> None:
         """The last to come goes first, since what it learnt while it was aside is the freshest."""
         while self._returning and self._free_places() > 0:
-            slot, may_go_on = self._returning.popitem()
+            slot = self._choose(reversed(self._returning))
             self._aside.remove(slot)
-            may_go_on.set()
+            self._returning.pop(slot).set()
 
     def _fill_places(self) -> None:
         self._let_back_in()
@@ -271,7 +287,8 @@ class Scheduler:
                 self._let_back_in()
                 if not self._ready or self._free_places() <= 0:
                     return
-                slot, _ = self._ready.popitem(last=False)
+                slot = self._choose(self._ready)
+                del self._ready[slot]
                 work, slot.work = slot.work, None
                 slot.worker = threading.current_thread()
                 self._running += 1
@@ -293,7 +310,7 @@ class Scheduler:
 
     def _mark_stuck(self, slot: Slot) -> None:
         with self._lock:
-            worker = slot.worker
+            worker = slot.thread
             if worker is None:
                 return
             self.stuck.add(slot)

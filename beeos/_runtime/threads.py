@@ -41,6 +41,7 @@ _MAX_FAILURES = 10  # in a minute
 # The threads that we started. A stop joins them, so none of them may wait for a stop to finish.
 # A set marks them, and not a subclass, because gevent may replace Thread after this import.
 _own: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_lent: list[threading.Thread] = []
 # Those that run an event loop, each with whether it has been warned of a call that waits.
 _event_loops: weakref.WeakKeyDictionary[threading.Thread, bool] = weakref.WeakKeyDictionary()
 
@@ -112,7 +113,19 @@ def spawn_loop(
 
 
 def on_own_thread() -> bool:
-    return threading.current_thread() in _own
+    thread = threading.current_thread()
+    return thread in _own or thread in _lent
+
+
+@contextlib.contextmanager
+def as_own_thread() -> Iterator[None]:
+    """A stop waits for a thread that the program lends us, so that one counts as ours meanwhile."""
+    thread = threading.current_thread()
+    try:
+        _lent.append(thread)
+        yield
+    finally:
+        _lent.remove(thread)
 
 
 def mark_as_event_loop() -> None:
@@ -180,7 +193,7 @@ def _end_child(error: BaseException | None) -> NoReturn:
             details = (type(error), error, error.__traceback__, this)
             threading.excepthook(threading.ExceptHookArgs(details))
         for thread in threading.enumerate():
-            if thread not in _own:
+            if thread not in _own and thread is not this:
                 thread.join()
     finally:
         os._exit(0)
@@ -197,7 +210,7 @@ def call_each(listeners: Iterable[Callable[..., object]], *args: Any) -> None:
         try:
             call_in_fresh_context(listener, *args)
         except BaseException as error:  # sys.exit() in user code must not take our thread with it
-            if isinstance(error, EXITS) and not on_own_thread():
+            if isinstance(error, EXITS) and threading.current_thread() not in _own:
                 raise
             log.exception("%s failed", getattr(listener, "__qualname__", "a callback"))
 

@@ -15,7 +15,7 @@ import math
 import threading
 from collections import deque
 from functools import partial
-from typing import Callable, Container, Hashable, Iterator
+from typing import Callable, Hashable, Iterator
 
 from .. import chat, delivery
 from .._net.caller import Caller, Scope
@@ -302,33 +302,28 @@ class Roster:
         for operation in reversed(self.operations()):  # last first, so that none moves up
             if not operation.report.is_request:
                 operation.release(Event.DRAIN)
-        self._wait(lambda: self._hurried or not (self._held or others_are_busy()), timeout)
 
-    def cut_short(self, idempotent: Container[str]) -> None:
+        def is_over() -> bool:
+            is_busy = others_are_busy() or not all(each.is_untaken for each in self._held)
+            return self._hurried or not is_busy
+
+        self._wait(is_over, timeout)
+
+    def cut_short(self) -> None:
         """End what the drain has left, and wait a little for its reports."""
         for operation in self.operations():
-            if not operation.is_undecided:
-                continue
-            operation.report.log.warning("cut short by the stop")
-            if operation.report.is_request:
-                operation.fail("OUTCOME_UNKNOWN", "the agent has stopped")
-            elif operation.phase is Phase.RUNNING and operation.report.method not in idempotent:
-                operation.interrupt(_assumed.unknown(operation.id))
-            else:
-                operation.release(reason="shutdown")
+            operation.cut_short()
         self._wait(lambda: not self._held, _LAST_REPORTS)
 
     def hurry(self) -> None:
-        """End the drain now, as its timeout would."""
-        with self._changed:
-            self._hurried = True
-            self._changed.notify()
+        """End the drain, as its timeout would. A signal handler calls this, so it takes no lock."""
+        self._hurried = True
 
     def _wait(self, is_over: Callable[[], object], timeout: float) -> None:
         deadline = steady() + timeout
         with self._changed:
             while not is_over() and steady() < deadline:
-                self._changed.wait(min(deadline - steady(), 0.02))  # listeners do not notify
+                self._changed.wait(min(deadline - steady(), 0.02))  # not every change notifies
 
     def _deadline(self, operation: Operation) -> float:
         """On the steady clock."""

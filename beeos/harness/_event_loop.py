@@ -4,6 +4,8 @@ A handler's task runs here while its worker waits, so an operation is started, c
 reported exactly as with a blocking handler. The loop lasts as long as the session, because async
 clients keep connections that belong to the loop that opened them.
 
+With no workers, the loop has no thread either: it runs within `run`, on the program's own.
+
 Workers call `run`. All else happens on the loop's own thread, so there is no lock: each worker
 writes only its own entry in `_awaited`.
 """
@@ -39,7 +41,7 @@ class _Outcome(NamedTuple):
 class EventLoop:
     """`threads` is how many calls of `asyncio.to_thread` may run at once."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, has_thread: bool) -> None:
         self._loop = asyncio.new_event_loop()
         # asyncio's own executor refuses work once the main thread has ended, so ours stands in.
         self._loop.run_in_executor = self._run_in_executor  # type: ignore
@@ -50,7 +52,7 @@ class EventLoop:
             undo.callback(self._loop.close)
             undo.callback(self._helpers.join, 1)
             self._helpers.keep()
-            self._thread = spawn("loop", self._serve)
+            self._thread = spawn("loop", self._serve) if has_thread else None
             undo.pop_all()
 
     def run(
@@ -80,6 +82,8 @@ class EventLoop:
             with cancelled.watched_by(cancel):
                 if cancelled.is_set():
                     cancel()
+                if self._thread is None:
+                    self._run_here(ended, cancel)
                 result, error = ended.result()
         finally:
             del self._awaited[threading.current_thread()]
@@ -93,16 +97,28 @@ class EventLoop:
         """Where the task is that this worker waits for, if it waits for one."""
         frames = list(_frames(self._awaited.get(worker)))
         if frames and frames[0].f_back:  # it is holding up the loop, whose thread shows more
-            return stack_of(self._thread)
+            return stack_of(self._thread or worker)
         summary = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)
         return "".join(summary.format())
 
     def close(self) -> None:
         """Cancel the tasks that are left, and end the loop."""
         self._is_closing = True
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        join(self._thread, 2 * _LAST_UNWINDING + 1)
+        if self._thread:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            join(self._thread, 2 * _LAST_UNWINDING + 1)
+        elif not self._loop.is_running():  # or else a handler is stuck in it
+            self._unwind()
         self._helpers.join(_LAST_UNWINDING)
+
+    def _run_here(self, ended: Future[_Outcome], cancel: Callable[[], object]) -> None:
+        end = asyncio.wrap_future(ended, loop=self._loop)
+        try:
+            self._loop.run_until_complete(end)
+        except BaseException:  # such as Ctrl-C. The task must not go on, nor unwind elsewhere.
+            cancel()
+            self._loop.run_until_complete(end)
+            raise
 
     def _run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
         job = partial(func, *args)
@@ -117,22 +133,19 @@ class EventLoop:
                 self._loop.run_forever()
             except (SystemExit, KeyboardInterrupt):  # asyncio lets these out of any task
                 log.exception("a task tried to end the event loop")
-        try:
-            self._unwind()
-        finally:
-            self._loop.close()
+        self._unwind()
 
     def _unwind(self) -> None:
-        loop = self._loop
-        loop.call_soon(loop.stop)
-        loop.run_forever()  # takes up a request to stop that is still queued
-        tasks = asyncio.all_tasks(loop)
-        for task in tasks:
-            task.cancel()
-        if tasks:
-            loop.run_until_complete(asyncio.wait(tasks, timeout=_LAST_UNWINDING))
-        closing = loop.create_task(loop.shutdown_asyncgens())
-        loop.run_until_complete(asyncio.wait([closing], timeout=_LAST_UNWINDING))
+        with contextlib.closing(self._loop) as loop:
+            loop.call_soon(loop.stop)
+            loop.run_forever()  # takes up a request to stop that is still queued
+            tasks = asyncio.all_tasks(loop)
+            for task in tasks:
+                task.cancel()
+            if tasks:
+                loop.run_until_complete(asyncio.wait(tasks, timeout=_LAST_UNWINDING))
+            closing = loop.create_task(loop.shutdown_asyncgens())
+            loop.run_until_complete(asyncio.wait([closing], timeout=_LAST_UNWINDING))
 
 
 async def _complete(pending: Any, on_piece: Callable[[Any], object] | None) -> _Outcome:

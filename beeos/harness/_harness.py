@@ -138,7 +138,7 @@ class Harness(Face[Lifecycle]):
         return register if function is None else register(function)
 
     def on_request(self, function: _OnRequest) -> _OnRequest:
-        """Answer other agents: `function(request)` returns or yields its answer, on a worker."""
+        """Answer other agents: `function(request)` returns or yields its answer."""
         self._check_handler(function)
         if self._core.setup.request_handler is not None:
             raise ConfigError("requests already have a handler")
@@ -150,7 +150,7 @@ class Harness(Face[Lifecycle]):
     def around(self, factory: _Around) -> _Around:
         """Surround every handler with the context manager that `factory(call)` gives.
 
-        It is entered on the handler's worker, and covers a generator to its end. The first one
+        It is entered on the handler's thread, and covers a generator to its end. The first one
         that is added is the outermost.
         """
         self._check_handler(blocking(factory, "what `around` takes"))
@@ -199,9 +199,17 @@ class Harness(Face[Lifecycle]):
         session = Session(self._core.setup)
         with handling_signals(session.on_signal, *stop_signals()):
             self._core.start(session)
-            session.join()
+            session.serve()
         if session.fatal:
             raise session.fatal
+
+    def run_next(self, timeout: float | None = 0) -> bool:
+        """With `workers=0`, run the handler that has waited longest, here. Says whether one ran.
+
+        It waits `timeout` seconds for one to come, or with None until the harness stops. It raises
+        the error that has ended the harness, and lets a handler's Ctrl-C or sys.exit() through.
+        """
+        return self._core.latest.run_next(timeout)
 
     def start(self) -> None:
         """Open the state folder, then go live in the background. `lease.wait()` waits for that."""

@@ -84,7 +84,8 @@ class Invoker:
                 raise Cancelled("the harness has stopped")
             if self._loop is None:
                 # Each handler that waits for another agent holds one of these threads.
-                self._loop = EventLoop(threads=32 + 4 * self._workers + MAX_ASIDE)
+                threads = 32 + 4 * self._workers + MAX_ASIDE
+                self._loop = EventLoop(threads, has_thread=self._workers > 0)
             return self._loop
 
 

@@ -5,6 +5,8 @@ unless another thread interrupts. The table `NEXT` says who wins: a pair that is
 nothing, so in any race the first to decide does. The thread whose event leads to REPORTING sees to
 the report. The journal has the last word, so two deliveries never report different verdicts.
 
+With no workers of our own, `_run_once` alone is handed to the thread that the program lends.
+
 Interrupts come from the reader, the timer, the realtime socket, the lease's thread and a stop.
 None of them waits for Cloud here: a reporter reports what they decide. The one lock guards the
 phase and the response, and nothing else is called while it is held.
@@ -22,7 +24,7 @@ from .._net.caller import Scope, handling
 from .._runtime import core_of
 from .._runtime.host import steady
 from .._runtime.scheduler import Slot
-from .._runtime.threads import WatchedEvent
+from .._runtime.threads import EXITS, WatchedEvent
 from ..chat import Reply
 from ..chat._draft import Draft
 from ..errors import (
@@ -56,7 +58,7 @@ class Phase(enum.Enum):
 
 class Event(enum.Enum):
     TAKE = "a worker takes it"
-    STARTED = "Cloud lets it run, and it has a worker's place"
+    STARTED = "Cloud lets it run, and it has a thread for its handler"
     FINISH = "the worker has an outcome"
     POSTPONE = "it could not be started"
     INTERRUPT = "a cancel, the deadline, a refusal or the end of a drain"
@@ -77,7 +79,6 @@ NEXT = {
     (Phase.STARTING, Event.INTERRUPT): Phase.ABORTING,
     (Phase.STARTING, Event.DRAIN): Phase.RETURNED,
     (Phase.STARTING, Event.RELEASE): Phase.RETURNED,
-    (Phase.ABORTING, Event.STARTED): Phase.REPORTING,
     (Phase.ABORTING, Event.FINISH): Phase.REPORTING,
     (Phase.ABORTING, Event.POSTPONE): Phase.REPORTING,
     (Phase.ABORTING, Event.RELEASE): Phase.RETURNED,
@@ -120,10 +121,16 @@ class Operation:
         self.unstarted = True  # its handler is still to run, here or at its next delivery
         self._response: JsonObject = {}  # the first one that is decided
         self._recovering = False  # an earlier delivery began it
+        self._is_idempotent = False
 
     @property
     def is_undecided(self) -> bool:
         return self.phase in UNDECIDED
+
+    @property
+    def is_untaken(self) -> bool:
+        """Whether it waits for the program's own thread, which takes nothing during a stop."""
+        return self.unstarted and not self._services.settings.workers
 
     # What other threads may do to it
 
@@ -159,6 +166,18 @@ class Operation:
         elif phase is Phase.REPORTING:
             self._settle()
 
+    def cut_short(self) -> None:
+        """End it now, unless it is decided. What can still run is left to the next process."""
+        if not self.is_undecided:
+            return
+        self._log.warning("cut short by the stop")
+        if self.report.is_request and not (self.is_untaken and self._services.journal.is_on_disk):
+            self.fail("OUTCOME_UNKNOWN", "the agent has stopped")
+        elif self.phase is Phase.RUNNING and not self._is_idempotent:
+            self.interrupt(_assumed.unknown(self.id))
+        else:
+            self.release(reason="shutdown")
+
     # What its handler's clients ask of it
 
     def current(self) -> Lease:
@@ -179,6 +198,7 @@ class Operation:
     def work(self, handler: Handler) -> None:
         if not self._move(Event.TAKE):
             return
+        self._is_idempotent = handler.idempotent
         try:
             response = self._start(handler)
         except OperationError as error:
@@ -189,10 +209,13 @@ class Operation:
                 return
             message = "the operation could not be started"
             response = _assumed.failure(self.id, "RUNTIME_EXECUTION_FAILED", message)
-        phase = self._move(Event.FINISH if response else Event.STARTED, response)
-        if phase is Phase.RUNNING:
-            phase = self._run_once(handler)
-        if phase is Phase.REPORTING:
+        if not response:
+            run = partial(self._run_once, handler)
+            try:
+                response = self._services.workers.call(self.slot, run, self._cancelled)
+            except Cancelled:
+                self.cut_short()
+        if self._move(Event.FINISH, response):
             self._settle()
 
     def _start(self, handler: Handler) -> JsonObject | None:
@@ -212,11 +235,13 @@ class Operation:
             holds_for = _A_LATER_LOOK_HOLDS_FOR
         return None
 
-    def _run_once(self, handler: Handler) -> Phase | None:
-        """Run the handler, once the disk has its start. Gives the phase that its end leads to.
+    def _run_once(self, handler: Handler) -> JsonObject | None:
+        """Run the handler, once the disk has its start. Gives None if it may not run.
 
         The journal hears of it only in RUNNING, from which no drain sends the operation back.
         """
+        if not self._move(Event.STARTED):
+            return None
         method, run = self.report.method, self.report.run
         try:
             may_run = self._services.journal.begin(self.id, method, run, again=handler.idempotent)
@@ -225,14 +250,15 @@ class Operation:
             self.release()
             return None
         if not may_run:
-            return self._move(Event.FINISH, _assumed.unknown(self.id), recovering=True)
+            self.interrupt(_assumed.unknown(self.id), recovering=True)
+            return None
         self.timeline.began_at = steady()
         response = self._run(handler)
         try:
             self.ticket.current()
         except LeaseLost:  # which may be what ended the handler
             self.release()
-        return self._move(Event.FINISH, response)
+        return response
 
     def _run(self, handler: Handler) -> JsonObject:
         try:
@@ -244,7 +270,9 @@ class Operation:
                 if self.report.reply:
                     return self._answer(handler, Prompt(self.report, scope, self.report.reply))
                 return self._call(handler, Call(self.report, scope))
-        except BaseException as error:  # sys.exit() in a handler fails only its operation
+        except BaseException as error:  # on a worker, sys.exit() fails only its operation
+            if isinstance(error, EXITS) and self.slot.lender:
+                raise
             self._log_failure(error)
             if isinstance(error, OperationError):
                 return _assumed.failure(self.id, str(error.code), str(error))

@@ -18,6 +18,7 @@ from typing import Any, Callable, Hashable, MutableMapping, NamedTuple, Sequence
 from .._net.http import Transport
 from .._runtime import core_of
 from .._runtime.host import steady
+from .._runtime.lending import LendingScheduler
 from .._runtime.scheduler import Scheduler, Work
 from .._runtime.threads import Pool, WatchedEvent
 from ..chat._history import History
@@ -59,7 +60,7 @@ class Services:
         self.closed = WatchedEvent()  # set at the end of the drain, when no more work is taken
         self.journal = Journal(settings.state_dir if settings.journal == "disk" else None)
         self.invoker = Invoker(settings.workers, wrappers)
-        self.workers = Scheduler(
+        self.workers = (Scheduler if settings.workers else LendingScheduler)(
             settings.workers, settings.cancel_grace, "worker", self.invoker.stack_of, on_room
         )
         self.reporters = Scheduler(256, name="reporter")

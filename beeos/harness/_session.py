@@ -17,16 +17,18 @@ import importlib
 import queue
 import signal
 import threading
+import time
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Callable
 
 from .. import journal
 from .._runtime import core_of
-from .._runtime.host import Birthplace, steady, wait_for_end
+from .._runtime.host import Birthplace, press_ctrl_c, steady, wait_for_end
+from .._runtime.lending import LendingScheduler
 from .._runtime.threads import spawn
 from ..delivery._intake import Intake
-from ..errors import BeeOSError, StateError
+from ..errors import BeeOSError, ConfigError, StateError
 from ..lease import _identity
 from ..wire._types import Message
 from ._dispatch import Dispatcher, Roster
@@ -39,6 +41,7 @@ from ._stop import Stops
 
 OWN_NEEDS = ("lease", "realtime", "terminal", "history", "agents", "grant_keys")
 _STANDBY_POLL = 0.5
+_IDLE_AFTER_STOP = 0.1
 # What is not imported above: a vendored copy may lack it, or gevent must be able to patch first.
 _LATE_PARTS = (
     "..gateway", "..terminal", "..terminal._pty", "..canvas", "..claims", "..process",
@@ -64,6 +67,8 @@ class Session:
         services = self._services = Services(
             setup.transport, settings, setup.wrappers, self._on_room, self._fail
         )
+        workers = services.workers
+        self._lending = workers if isinstance(workers, LendingScheduler) else None
         self._stops = Stops(services, self._heard_since)
         self._roster = Roster(services, self._stops)
         self._dispatcher = Dispatcher(services, setup, self._roster, self._stops)
@@ -86,7 +91,7 @@ class Session:
         self._thread: threading.Thread | None = None
         # A SimpleQueue, because a signal handler may put to it while any lock is held.
         self._stop_requests: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._stopping = self._has_failed_to_restore = False
+        self._stopping = self._was_signalled = self._has_failed_to_restore = False
         self.fatal: BeeOSError | None = None
 
     @property
@@ -122,9 +127,38 @@ class Session:
 
     def on_signal(self, number: int, _frame: object) -> None:
         """The first signal drains, and a second ends the drain. A terminal may hang up twice."""
-        if self._stopping and number != getattr(signal, "SIGHUP", None):
-            self._roster.hurry()
+        is_second = self._stopping and number != getattr(signal, "SIGHUP", None)
+        self._was_signalled = True
         self.ask_to_stop()
+        if is_second:
+            self._roster.hurry()
+            if self._lending and self._lending.is_in_job:
+                raise KeyboardInterrupt  # nothing else ends a handler that has this very thread
+
+    def run_next(self, timeout: float | None) -> bool:
+        if self._lending is None:
+            raise ConfigError("run_next needs workers=0; this harness's workers run its handlers")
+        if not (self._thread or self._stopping) or self.was_forked_from:
+            raise ConfigError("start the harness in this process first, as by `with harness:`")
+        has_run = False
+        if not self._stopping:
+            has_run = self._lending.lend(timeout) is not None
+        elif not self.fatal:
+            time.sleep(min(timeout or 0, _IDLE_AFTER_STOP))  # or the caller's loop would spin
+        if self.fatal:
+            raise self.fatal
+        return has_run
+
+    def serve(self) -> None:
+        """Block until it has stopped. With no workers, run its handlers meanwhile."""
+        try:
+            with contextlib.suppress(KeyboardInterrupt):  # from `on_signal`
+                while self._lending and not self._stopping:
+                    self._lending.lend(None)
+        finally:
+            if self._lending:  # a handler may have called sys.exit()
+                self.ask_to_stop()
+            self.join()
 
     def join(self) -> None:
         if self._thread:
@@ -134,7 +168,7 @@ class Session:
         held, stuck = self._keeper.valid(), len(self._services.workers.stuck)
         operations, missing = self._roster.operations(), self._missing()
         # Replacements keep the pool whole until as many again are stuck.
-        healthy = self.fatal is None and stuck < 2 * self._settings.workers
+        healthy = self.fatal is None and stuck < max(2 * self._settings.workers, 1)
         up = [
             name for name, each in self._setup.sockets.copy().items() if each.state == "connected"
         ]
@@ -155,11 +189,11 @@ class Session:
     def work_in_hand(self, with_stacks: bool) -> list[dict[str, Any]]:
         """What `status` shows of each operation, and of handlers that are stuck."""
         operations = self._roster.operations()
-        held = [(each.timeline, each.phase.name.lower(), each.slot.worker) for each in operations]
+        held = [(each.timeline, each.phase.name.lower(), each.slot.thread) for each in operations]
         for slot in self._services.workers.stuck.copy():
             conversation_id = slot.lane if isinstance(slot.lane, str) else None
             timeline = Timeline(slot.name, "", conversation_id, slot.entered_at)
-            held.append((timeline, "stuck", slot.worker))
+            held.append((timeline, "stuck", slot.thread))
         stack_of = self._services.invoker.stack_of
         return [
             {
@@ -263,8 +297,7 @@ class Session:
         self._intake.pause()  # what is held is still renewed
         self._roster.drain(self._settings.drain_timeout, others_are_busy)
         self._requests.close()
-        handlers = self._setup.handlers
-        self._roster.cut_short([method for method in handlers if handlers[method].idempotent])
+        self._roster.cut_short()
 
     # What the clients tell a running session
 
@@ -320,11 +353,15 @@ class Session:
                     self._stop_requests.get()
                 log.info("stopping")
             finally:
+                if self._lending:
+                    self._lending.refuse_more()
                 self._ending.close()
         except Exception as error:
             self._fail(error if isinstance(error, BeeOSError) else BeeOSError(repr(error)))
         finally:
             self._running_in = None
+            if self._was_signalled and self._lending and self._lending.is_in_job:
+                press_ctrl_c()  # a handler has outlasted the drain, on the thread of `run`
 
     def _stand_by(self, standby: Standby) -> bool:
         """Wait for the folder, and go live. False if a stop comes first."""

@@ -131,7 +131,9 @@ class Settings:
         _secret, "secret for session-model and cron calls"
     )
     allow_http: bool = _setting(_switch, "allow http:// and ws:// to other hosts", False)
-    workers: int = _setting(_number(int, 1, 1024), "handlers that run at once", 8)
+    workers: int = _setting(
+        _number(int, 0, 1024), "handlers that run at once; with 0, one on the main thread", 8
+    )
     prefetch: int = _setting(_number(int, 1, 1024), "deliveries held beyond the workers", 32)
     renew_interval: float = _setting(
         _number(float, 0.01, 3600), "seconds between renewals of held deliveries", 20.0

@@ -25,6 +25,7 @@ from beeos_localcloud._testbed import Testbed
 
 from ._agent import load_agent
 from ._keyboard import INPUT, Keyboard
+from ._lifetime import in_background
 from ._screen import Screen, note
 from ._sources import Sources
 from ._target import sdk_of
@@ -286,6 +287,17 @@ class _Chat:
         return self._follow(self._cloud.call(method, params, agent=self._agent), Screen())
 
     def _follow(self, operation: Operation, screen: Screen) -> Operation:
+        """With no workers, the handler needs this thread, so another shows what it writes."""
+
+        def run_handlers(showing: threading.Thread) -> None:
+            while showing.is_alive():
+                self._harness.run_next(0.02)
+
+        show = partial(self._show, operation, screen)
+        has_workers = self._sdk.settings_of(self._harness).workers
+        return show() if has_workers else in_background(show, run_handlers)
+
+    def _show(self, operation: Operation, screen: Screen) -> Operation:
         def is_news() -> bool:
             shown = (screen.text, screen.parts, len(reports))
             now = (operation.text, operation.reply.get("parts", []), len(_progress(operation)))

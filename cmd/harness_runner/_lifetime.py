@@ -51,6 +51,11 @@ def interruptibly(function: Callable[[], _T]) -> _T:
     """Call a function that blocks on a pipe or a socket, which on Windows no signal interrupts."""
     if sys.platform != "win32":
         return function()
+    return in_background(function, _command.wait_for_end)
+
+
+def in_background(function: Callable[[], _T], wait: Callable[[threading.Thread], object]) -> _T:
+    """Call a function on a thread of its own, while `wait(thread)` runs on this one."""
     outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
 
     def call() -> None:
@@ -61,7 +66,7 @@ def interruptibly(function: Callable[[], _T]) -> _T:
 
     thread = threading.Thread(target=call, name="blocking-call", daemon=True)
     thread.start()
-    _command.wait_for_end(thread)
+    wait(thread)
     return outcome.result()
 
 
