@@ -18,10 +18,11 @@ from ._net.socket_loop import Socket, SocketLoop
 from ._runtime import core_of
 from ._runtime.threads import blocking
 from .backoff import ONCE
-from .errors import ProtocolError
+from .errors import ConfigError, ProtocolError
 from .wire import _frames
 from .wire._json import unix_seconds
 from .wire._signing import signed_headers
+from .wire._types import CanvasFrame
 
 if TYPE_CHECKING:
     from ._net.connection import Connection
@@ -67,6 +68,16 @@ class Client(Socket["_Loop"]):
         """Queue a copy of a payload. Raises LimitError when the queue stays full."""
         frame = _frames.canvas_frame(canvas_id, payload)
         self._core.send(canvas_id, frame, len(frame))
+
+    def receive(self, timeout: float | None = None) -> CanvasFrame | None:
+        """The next binary frame. None after `timeout`, or once the client is stopped.
+
+        It raises LimitError where frames were dropped because too many were left unread, and the
+        next call goes on after that. With an `on_frame` listener, frames go there instead.
+        """
+        if self._core.frame_listeners:
+            raise ConfigError("this client's frames go to its on_frame listener instead")
+        return next(iter(self._core.take(timeout)), None)
 
 
 class _Loop(SocketLoop):
@@ -151,5 +162,8 @@ class _Loop(SocketLoop):
             canvas_id, payload = _frames.parse_canvas_frame(message)
         except ProtocolError as error:
             self._log.warning("dropping a frame: %s", error)
-        else:
+            return
+        if self.frame_listeners:
             self._callbacks.post(self.frame_listeners, canvas_id, payload, size=len(message))
+        else:
+            self._keep({"canvasId": canvas_id, "payload": payload}, len(message))

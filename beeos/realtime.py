@@ -22,7 +22,8 @@ from . import backoff, chat, lease
 from ._net import socket_loop, trace
 from ._net.caller import Scope
 from ._net.http import Transport
-from ._net.socket_loop import MAX_MESSAGE, Refused, Socket, SocketLoop
+from ._net.queues import MAX_MESSAGE
+from ._net.socket_loop import Refused, Socket, SocketLoop
 from ._runtime import core_of
 from ._runtime.host import steady
 from ._runtime.threads import WatchedEvent, blocking, call_each, join, spawn

@@ -9,7 +9,7 @@ import pytest
 
 import beeos
 from beeos import canvas, realtime, terminal
-from beeos._net import socket_loop
+from beeos._net import queues
 from beeos._net.connection import Connection
 from beeos.errors import LimitError
 from beeos.harness import _health, _relay, _services
@@ -163,7 +163,7 @@ def test_unread_input_delays_no_other_terminal(cloud, shell, caplog):
 
 
 def test_a_canvas_passes_one_that_has_filled_the_queue(cloud, transport, leases, monkeypatch):
-    monkeypatch.setattr(socket_loop, "_MAX_QUEUED", 500)
+    monkeypatch.setattr(queues, "_MAX_QUEUED", 500)
     outage = cloud.inject("canvasTokenCreate", status=503, times=10**6)
     with canvas.Client(transport, leases, reconnect=QUICK) as client:
         client.join("loud")

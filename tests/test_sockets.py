@@ -151,7 +151,7 @@ def test_a_slow_consumer_holds_back_the_socket_and_loses_nothing(cloud, transpor
     with terminal.Client(transport, leases) as client:
         typist = threading.Thread(target=lambda: [cloud.type(bytes(1 << 20)) for _ in range(32)])
         typist.start()
-        until(lambda: client._core._callbacks.full)
+        until(lambda: client._core._inbox.is_full)
         sizes = []
         while sum(sizes) < 32 << 20:
             sizes.append(len(client.receive(PATIENCE)) or 1 << 30)

@@ -4,7 +4,7 @@ One thread, named after the client, owns the connection and does all of its read
 Any thread may queue a message, start or stop. The lease thread comes to say that the lease has
 changed. Listeners run on a callback thread.
 
-One lock, `_lock`, which `_changed` also uses, guards `state`, the outbox, the thread, `_stopped`,
+One lock, `_lock`, which `_changed` also uses, guards `state`, both queues, the thread, `_stopped`,
 the lease that is served and the waker. It is never held while waiting on the network.
 
 There are no acknowledgements: what was on its way when a connection broke is lost.
@@ -18,7 +18,6 @@ import math
 import selectors
 import socket
 import threading
-from collections import OrderedDict, deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Hashable, Protocol, TypeVar
 
@@ -33,73 +32,12 @@ from ..wire._redact import scrub
 from ..wire._types import ConnectionState
 from .caller import LeaseSource, handled_here
 from .http import Http
+from .queues import MAX_MESSAGE, Inbox, Outbox
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
     from .connection import Connection
-
-
-MAX_MESSAGE = 16 << 20  # bytes, in either direction
-_MAX_QUEUED = 10_000  # messages; together they also hold at most MAX_MESSAGE bytes
-_SHORT_SIZE, _SHORT_COUNT = 65_536, 256
-
-
-class _Lane:
-    def __init__(self) -> None:
-        self.items: deque[tuple[Any, int]] = deque()
-        self.size = 0
-
-
-class Outbox:
-    """The messages that wait for a socket's thread. The socket loop's lock guards them.
-
-    Each terminal or canvas has a lane, and lanes take turns. A short lane may go past the bound, up
-    to twice that, so that one which floods the queue keeps no other out.
-    """
-
-    def __init__(self) -> None:
-        self._lanes: OrderedDict[Hashable, _Lane] = OrderedDict()  # none is empty
-        self._size = self._count = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def is_short(self, name: Hashable) -> bool:
-        lane = self._lanes.get(name)
-        return lane is None or (lane.size < _SHORT_SIZE and len(lane.items) < _SHORT_COUNT)
-
-    def fits(self, size: int, name: Hashable) -> bool:
-        times = 2 if self.is_short(name) else 1
-        return self._size + size <= times * MAX_MESSAGE and self._count < times * _MAX_QUEUED
-
-    def put(self, item: Any, size: int, name: Hashable) -> int:
-        """Gives the queue's new length."""
-        if name not in self._lanes:
-            self._lanes[name] = _Lane()
-        lane = self._lanes[name]
-        lane.items.append((item, size))
-        lane.size += size
-        self._size += size
-        self._count += 1
-        return self._count
-
-    def take(self, budget: int) -> list[Any]:
-        """Remove and give each lane's oldest item in turn, until they add up to `budget` bytes."""
-        taken = []
-        while self._lanes and budget > 0:
-            name, lane = next(iter(self._lanes.items()))
-            item, size = lane.items.popleft()
-            taken.append(item)
-            lane.size -= size
-            self._size -= size
-            self._count -= 1
-            budget -= size + 1
-            if lane.items:
-                self._lanes.move_to_end(name)
-            else:
-                del self._lanes[name]
-        return taken
 
 
 PING_INTERVAL = 30.0
@@ -138,7 +76,7 @@ class SocketLoop:
         self._birthplace = Birthplace()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._outbox = Outbox()
+        self._outbox, self._inbox = Outbox(), Inbox(name)
         self._thread: threading.Thread | None = None
         self._stopped = False
         self._lease: Lease | None = None  # the one being served
@@ -192,6 +130,16 @@ class SocketLoop:
             if self.state != "connected":
                 raise self.error or NetworkError(f"the {self.name} socket is {self.state}")
 
+    def take(self, timeout: float | None, most: float = 1) -> list[Any]:
+        """What `_keep` was given. Nothing after `timeout`, or once the client is stopped."""
+        with self._changed:
+            has_news = partial(self._changed.wait_for, lambda: self._inbox or self._stopped)
+            wait_in_steps(has_news, timeout)
+            was_full, items = self._inbox.is_full, self._inbox.take(most)
+            if was_full and not self._inbox.is_full:
+                self._wake()
+            return items
+
     # For subclasses. All but `enqueue` and `await_short_queue` run on the socket's thread.
 
     def _target(self) -> tuple[str, dict[str, str]]:
@@ -234,6 +182,12 @@ class SocketLoop:
     def _connected(self) -> None:
         self.error = None
         self._set_state("connected")
+
+    def _keep(self, item: Any, size: int) -> None:
+        with self._changed:
+            if not self._inbox:
+                self._changed.notify_all()
+            self._inbox.put(item, size)
 
     def _renew_within(self, lifetime: float) -> None:
         self._renew_at = min(self._renew_at, steady() + max(1.0, lifetime * 0.8))
@@ -314,7 +268,7 @@ class SocketLoop:
 
     @property
     def _held_back(self) -> bool:
-        return self.waits_for_listeners and self._callbacks.full
+        return self._inbox.holds_back or (self.waits_for_listeners and self._callbacks.full)
 
     def _set_state(self, state: ConnectionState) -> None:
         with self._changed:
@@ -447,6 +401,8 @@ class SocketLoop:
             events |= selectors.EVENT_WRITE
         if events:
             selector.register(connection.socket, events)
+        if not listening:
+            until = min(until, steady() + _MOMENT)  # the inbox stops holding back by itself
         ready = selector.select(max(0.0, until - steady()))
         if events:
             selector.unregister(connection.socket)

@@ -466,15 +466,6 @@ class CallbackQueue:
         else:
             self.post(listeners, *args, size=_UNKNOWN_SIZE)
 
-    def count_bytes(self, change: int) -> None:
-        """Adjust the count. Input that waits for the user elsewhere can share the bound so."""
-        with self._lock:
-            was_full = self.full
-            self._bytes += change
-            has_room_again = was_full and not self.full
-        if has_room_again:
-            self._on_room()
-
     def join(self, timeout: float) -> None:
         """Wait until what is queued has run and the thread has ended. It can be used again."""
         self._pool.join(timeout)
@@ -485,4 +476,9 @@ class CallbackQueue:
         while events:
             event = events.popleft()
             call_each(event.listeners, *event.args)
-            self.count_bytes(-event.size)
+            with self._lock:
+                was_full = self.full
+                self._bytes -= event.size
+                has_room_again = was_full and not self.full
+            if has_room_again:
+                self._on_room()

@@ -1,9 +1,4 @@
-"""The authenticated socket to the terminal bridge.
-
-Any thread may send or receive. The socket's thread adds input to `_received`, which the socket
-loop's lock guards. That input counts toward the callback queue's bound, so the socket is not read
-while too much of it waits.
-"""
+"""The authenticated socket to the terminal bridge. Any thread may send or receive."""
 
 from __future__ import annotations
 
@@ -22,12 +17,10 @@ from .._runtime.threads import call_each
 from ..backoff import ONCE
 from ..wire import _frames
 from ..wire._json import utf8
-from ..wire._types import ConnectionState
+from ..wire._types import ConnectionState, TerminalFrame
 
 if TYPE_CHECKING:
     from .._net.connection import Connection
-
-_OVERHEAD = 100  # counted for each message, so that tiny ones are bounded too
 
 
 class Client(Socket["Loop"]):
@@ -56,7 +49,22 @@ class Client(Socket["Loop"]):
 
     def receive(self, timeout: float | None = None) -> bytes:
         """All the input that has come. Empty after `timeout`, or once the client is stopped."""
-        return b"".join(data for _, data in self._core.take(timeout))
+        return b"".join(data for _, data in self._core.take(timeout, math.inf))
+
+    def send_frame(self, frame: TerminalFrame) -> None:
+        """Queue one frame. Those of one terminal leave in order, and terminals take turns."""
+        text = _frames.outbound_frame(frame)
+        self._core.enqueue(text.decode(), len(text), lane=frame["terminalId"])
+
+    def receive_frame(self, timeout: float | None = None) -> TerminalFrame | bytes | None:
+        """The next frame, or bytes for raw input. None after `timeout`, or once it is stopped.
+
+        It raises ProtocolError for a malformed frame, and LimitError where input was dropped
+        because too much was left unread. Either way, the next call goes on after that.
+        """
+        for _, data in self._core.take(timeout):
+            return _frames.inbound_frame(data)
+        return None
 
 
 class Loop(SocketLoop):
@@ -73,17 +81,8 @@ class Loop(SocketLoop):
         self._transport, self._region = transport, region
         self._url, self._auth_timeout = url and _frames.terminal_url(url), auth_timeout
         self._connection_number = 0
-        self._received: list[tuple[int, bytes]] = []  # guarded by `_changed`
         # Told of a lost lease, a refusal or a stop on the socket's thread, ahead of any listener.
         self.end_watchers: list[Callable[[], object]] = []
-
-    def take(self, timeout: float | None) -> list[tuple[int, bytes]]:
-        """The messages that have come, each with the number of its connection."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._received or self._stopped, timeout)
-            messages, self._received = self._received, []
-        self._callbacks.count_bytes(-sum(len(data) + _OVERHEAD for _, data in messages))
-        return messages
 
     def send_on(self, connection_number: int, terminal_id: str, frame: str) -> None:
         """Queue a frame that is dropped unless it can leave on that very connection."""
@@ -116,11 +115,7 @@ class Loop(SocketLoop):
         if self.state == "connected":
             data = message.encode() if isinstance(message, str) else message
             if data:
-                self._callbacks.count_bytes(len(data) + _OVERHEAD)
-                with self._changed:
-                    if not self._received:
-                        self._changed.notify_all()
-                    self._received.append((self._connection_number, data))
+                self._keep((self._connection_number, data), len(data))
         elif _frames.is_auth_ok(message):
             self._expect_by = math.inf
             self._connection_number += 1

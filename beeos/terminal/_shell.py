@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import uuid
 from collections import deque
 from typing import TYPE_CHECKING, Any, Sequence, Tuple
 
@@ -108,16 +107,13 @@ class Shell:
                 self._raw.post(data)
 
     def _route(self, frame: _frames.Frame, connection: int) -> None:
-        terminal_id = frame.terminal_id
-        if not terminal_id and frame.kind == "open":
-            terminal_id = str(uuid.uuid4())
         with self._lock:
             if not self._live:
                 return
             if not (self._heard_frames or self._heard_raw):
                 self._raw.close()
             self._heard_frames = True
-            terminal = self._terminal(terminal_id)
+            terminal = self._terminal(frame.terminal_id)
             refusal = self._make_room(terminal) if frame.kind == "open" else None
             terminal.post(frame, connection, refusal)
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import base64
 import re
-from typing import Any, NamedTuple
+import uuid
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlencode
 
-from ..errors import BeeOSError, ConfigError, ProtocolError
+from ..errors import BeeOSError, ConfigError, LimitError, ProtocolError
 from ..keys import Key
-from ._answers import Lease
+from ._answers import Lease, present_fields
 from ._json import as_object, decode, encode, present, utf8
 from ._signing import b64
+from ._types import TerminalFrame
 
 CANVAS_PATH = "/ws/agent"
 _TOO_BIG = 1009  # the close code for a message that is too large
@@ -103,6 +105,14 @@ def parse_canvas_frame(frame: bytes) -> tuple[str, bytes]:
 
 _MAX_FRAME, _MAX_INPUT, _MAX_ID = 1 << 20, 16_384, 256
 _INBOUND = ("open", "resume", "input", "resize", "ping", "close")
+# The fields that each needs, besides those that all have.
+_OUTBOUND = {
+    "terminal.opened": ("resumed",),
+    "terminal.output": ("data", "encoding"),
+    "terminal.exit": (),
+    "terminal.error": ("code", "message"),
+    "terminal.pong": (),
+}
 _NAMES_A_FRAME = re.compile(rb'"type"\s{0,9}:\s{0,9}"terminal\.')
 
 
@@ -133,11 +143,45 @@ def parse_terminal_frame(message: bytes) -> Frame | None:
     family, dot, kind = str(fields.get("type")).partition(".")
     if (family, dot) != ("terminal", "."):
         return None
+    if kind == "open" and fields.get("terminalId") in (None, ""):
+        fields["terminalId"] = str(uuid.uuid4())
     ids = _id(fields.get("clientId")), _id(fields.get("terminalId"))
     try:
         return _checked(Frame(kind, *ids), fields)
     except ProtocolError as error:
         return Frame("malformed", *ids, problem=str(error))
+
+
+def inbound_frame(message: bytes) -> TerminalFrame | bytes:
+    """For a user: raw keystrokes, or the frame as it came, with what it may leave out filled in."""
+    frame = parse_terminal_frame(message)
+    if frame is None:
+        return bytes(message)
+    if frame.kind == "malformed":
+        raise ProtocolError(f"a terminal frame is malformed: {frame.problem}")
+    fields = present_fields(decode(message))
+    fields.update(protocolVersion=1, terminalId=frame.terminal_id)
+    fields.update(zip(("columns", "rows"), frame.size or ()))
+    for name in fields.keys() & {"clientSequence", "lastServerSequence"}:
+        fields[name] = str(fields[name])
+    if frame.kind == "input":
+        fields.setdefault("encoding", "utf8")
+    return cast(TerminalFrame, fields)
+
+
+def outbound_frame(frame: TerminalFrame) -> bytes:
+    """A user's. The caller would drop one that lacks a field, and nobody would know."""
+    fields = present_fields(frame)
+    kind = str(fields.get("type"))
+    if kind not in _OUTBOUND:
+        raise ConfigError(f"a frame is a dict whose type is one of: {', '.join(_OUTBOUND)}")
+    needed = "protocolVersion", "clientId", "terminalId", "sequence", *_OUTBOUND[kind]
+    if missing := [name for name in needed if name not in fields]:
+        raise ConfigError(f"a {kind} frame needs {', '.join(missing)}")
+    data = encode({**fields, "sequence": str(fields["sequence"])})
+    if len(data) > _MAX_FRAME:
+        raise LimitError("a frame holds at most 1 MiB")
+    return data
 
 
 def terminal_frame(
@@ -153,8 +197,7 @@ def _checked(frame: Frame, fields: dict[str, Any]) -> Frame:
         raise ProtocolError(f"type must be terminal. and one of {', '.join(_INBOUND)}")
     if str(fields.get("protocolVersion")) != "1":
         raise ProtocolError("protocolVersion must be 1")
-    unnamed_open = frame.kind == "open" and fields.get("terminalId") in (None, "")
-    if not (frame.client_id and (frame.terminal_id or unnamed_open)):
+    if not (frame.client_id and frame.terminal_id):
         raise ProtocolError(f"clientId and terminalId must be text of 1 to {_MAX_ID} characters")
     _sequence(fields, "clientSequence")
     if frame.kind == "input":

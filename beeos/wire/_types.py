@@ -16,13 +16,13 @@ else:  # as in Ubuntu 22.04's release
 
 
 __all__ = [
-    "AppendReceipt", "AttachmentPart", "BoundaryAction", "BridgeConfig", "CanvasToken",
-    "Capability", "Claim", "ConnectionState", "Conversation", "CustomPart", "Delivery", "Fence",
-    "FilePart", "FileRef", "HistoryPage", "Invocation", "InvocationPrompt", "JsonObject",
-    "KeyFingerprints", "KeySetProvenance", "Message", "MessagePatch", "Method", "OperationHistory",
-    "Part", "Presign", "RealtimeToken", "Renewal", "ResolvedFile", "RpcResult", "Run", "SourcePart",
-    "StopReason", "Target", "TextPart", "ThinkingPart", "ToolResultPart",
-    "ToolUsePart", "UploadedFile", "VerifiedToken",
+    "AppendReceipt", "AttachmentPart", "BoundaryAction", "BridgeConfig", "CanvasFrame",
+    "CanvasToken", "Capability", "Claim", "ConnectionState", "Conversation", "CustomPart",
+    "Delivery", "Fence", "FilePart", "FileRef", "HistoryPage", "Invocation", "InvocationPrompt",
+    "JsonObject", "KeyFingerprints", "KeySetProvenance", "Message", "MessagePatch", "Method",
+    "OperationHistory", "Part", "Presign", "RealtimeToken", "Renewal", "ResolvedFile", "RpcResult",
+    "Run", "SourcePart", "StopReason", "Target", "TerminalFrame", "TextPart", "ThinkingPart",
+    "ToolResultPart", "ToolUsePart", "UploadedFile", "VerifiedToken",
 ]  # fmt: skip
 
 JsonObject = Dict[str, Any]
@@ -231,6 +231,39 @@ class RealtimeToken(TypedDict):
     channels: List[str]
     principal_id: NotRequired[str]
     expires_at: NotRequired[float]
+
+
+# The terminal and the canvas
+
+
+class TerminalFrame(TypedDict):
+    """The caller sends the first six types, and the harness the rest."""
+
+    type: Literal[
+        "terminal.open", "terminal.resume", "terminal.input", "terminal.resize", "terminal.ping",
+        "terminal.close", "terminal.opened", "terminal.output", "terminal.exit", "terminal.error",
+        "terminal.pong",
+    ]  # fmt: skip
+    protocolVersion: Literal[1]
+    clientId: str
+    terminalId: str
+    clientSequence: NotRequired[str]  # of each frame that comes
+    sequence: NotRequired[str]  # of each that leaves: "1", "2" and so on, for each terminal
+    lastServerSequence: NotRequired[str]  # resume
+    columns: NotRequired[int]  # open, resize and opened
+    rows: NotRequired[int]
+    resumed: NotRequired[bool]  # opened
+    data: NotRequired[str]  # input and output
+    encoding: NotRequired[Literal["utf8", "base64"]]
+    truncated: NotRequired[bool]  # output
+    exitCode: NotRequired[int]  # exit
+    code: NotRequired[str]  # error
+    message: NotRequired[str]
+
+
+class CanvasFrame(TypedDict):
+    canvasId: str
+    payload: bytes
 
 
 # Gateway
