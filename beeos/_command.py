@@ -26,7 +26,7 @@ from .chat._turn import create_file
 from .harness import Call, Harness
 from .harness import _settings as settings
 from .harness._relay import ask
-from .journal import holder
+from .journal import dismiss, holder
 from .lease._identity import check_default_folder
 from .lease._identity import load as load_identity
 from .wire._json import format_time
@@ -36,8 +36,8 @@ from .wire._types import Message
 
 __all__ = [
     "POSIX_ONLY", "TRACE", "ask", "check_default_folder", "check_encrypted", "create_file",
-    "expand", "format_time", "handling_signals", "holder", "load_identity", "require_posix",
-    "settings", "stop_signals", "text_of", "wait_for_end",
+    "dismiss", "expand", "format_time", "handling_signals", "holder", "load_identity",
+    "require_posix", "settings", "stop_signals", "text_of", "wait_for_end",
 ]  # fmt: skip
 
 _TIMEOUT = 5.0

@@ -20,7 +20,7 @@ import sys
 import threading
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Iterator, NamedTuple
 
 from ._runtime.host import expand, make_private, private_file, private_folder, undone_in_children
 from .errors import StateError
@@ -52,6 +52,8 @@ COMMIT;
 """
 _EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"  # gives 0 first, unless a reader is in the way
 _BUSY_TIMEOUT_MS = 5_000  # as sqlite3.connect sets it
+# One that was only received, and has failed no try, needs nobody's attention.
+_UNSETTLED = "state != 'settled' AND (state != 'received' OR tries > 0) AND note IS NOT 'dismissed'"
 _INSERT = "INSERT OR IGNORE INTO operations (id, method, state, run, verdict) VALUES (?,?,?,?,?)"
 
 
@@ -188,7 +190,7 @@ class Journal:
                 if self._insert(operation_id, method, "began", saved, None):
                     return True
                 # A start that was cut short counts as a try. In SQL, a true comparison is 1.
-                change = "state = 'began', run = ?, tries = tries + (state = 'began')"
+                change = "state = 'began', run = ?, note = NULL, tries = tries + (state = 'began')"
                 only_if = "state IN ('received', 'began')" if again else "state = 'received'"
                 return self._update(change, (saved,), operation_id, only_if)
             finally:
@@ -257,7 +259,7 @@ class Journal:
 
 
 def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
-    """The operations that are running, cut short, refused or given up.
+    """The operations that are running, cut short, refused or given up, and not dismissed.
 
     It only reads, so another process may call it beside a live harness.
     """
@@ -266,13 +268,35 @@ def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
         return []
     # With no log beside it, nobody has it open, and even a reader would leave files behind.
     how = "mode=ro" if os.path.exists(f"{where}-wal") else "immutable=1"
+    query = f"SELECT {_COLUMNS} FROM operations WHERE {_UNSETTLED} ORDER BY seq"
+    with _visiting(where, how) as db:
+        return [_entry(row) for row in db.execute(query)] if _version(db, where) else []
+
+
+def dismiss(folder: Path, operation_id: str) -> None:
+    """Take an operation off that list. It may be called beside a live harness.
+
+    Its entry stays, so it never runs again. One that was refused or given up is over, and its text
+    is erased. Any other keeps its state, since Cloud may still deliver it and is owed its end.
+    """
+    changes = (
+        "state = 'settled', verdict = NULL WHERE state IN ('refused', 'abandoned') AND",
+        "note = 'dismissed' WHERE",
+    )
+    with _visiting(str(folder / FILE_NAME), "mode=rw") as db:
+        db.execute("PRAGMA secure_delete = ON")
+        for change in changes:
+            db.execute(f"UPDATE operations SET {change} id = ? AND {_UNSETTLED}", (operation_id,))
+        db.execute(_EMPTY_LOG)
+
+
+@contextlib.contextmanager
+def _visiting(where: str, how: str) -> Iterator[sqlite3.Connection]:
+    """Open a journal without holding its folder."""
     try:
         uri = f"{Path(where).absolute().as_uri()}?{how}"
-        with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
-            # One that was only received, and has failed no try, needs nobody's attention.
-            is_open = "state != 'settled' AND (state != 'received' OR tries > 0)"
-            query = f"SELECT {_COLUMNS} FROM operations WHERE {is_open} ORDER BY seq"
-            return [_entry(row) for row in db.execute(query)] if _version(db, where) else []
+        with contextlib.closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as db:
+            yield db
     except (OSError, sqlite3.Error) as error:
         raise _broken(where, error) from None
 

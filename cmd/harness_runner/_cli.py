@@ -94,6 +94,8 @@ def _main_of(args: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
         from ._cloud import main
     elif args.command == "status":
         from ._status import main
+    elif args.command == "dismiss":
+        from ._status import dismiss as main
     elif args.report:
         from ._report import main
     else:
@@ -161,7 +163,13 @@ def _parser() -> argparse.ArgumentParser:
     status = command("status", "say who holds the state folder, and what is unsettled")
     status.add_argument("--stacks", action="store_true", help="show where each handler is")
     status.add_argument("--json", action="store_true", help="print one JSON line")
-    for each in (send, status):
+    dismiss = command(
+        "dismiss",
+        "take an operation off the list of the unsettled",
+        "It tells Cloud nothing, and lets nothing run twice.",
+    )
+    dismiss.add_argument("operation", metavar="OPERATION", help="its id, as `status` shows it")
+    for each in (send, status, dismiss):
         _add_settings(each, without=list(settings.FIELDS.keys() - {"state_dir", "instance_id"}))
 
     cloud = command(

@@ -1,4 +1,4 @@
-"""`harness-runner status`. It only reads."""
+"""`harness-runner status`, which only reads, and `dismiss`, for what that lists as unsettled."""
 
 from __future__ import annotations
 
@@ -30,6 +30,19 @@ def main(args: argparse.Namespace) -> int:
     shown = ("operation_id", "method", "state", "tries", "note")
     status["unsettled"] = [{k: getattr(e, k) for k in shown} for e in journal.unsettled(folder)]
     print(json.dumps(status) if args.json else printable(_text(status)))
+    return 0
+
+
+def dismiss(args: argparse.Namespace) -> int:
+    folder = _command.settings.folder_of(args.flags)
+    states = {entry.operation_id: entry.state for entry in journal.unsettled(folder)}
+    typed = args.operation
+    # `status` shows an id in quotes, which may have been copied with it.
+    name = typed if typed in states else typed.strip().strip("'\"")
+    if name not in states:
+        raise BeeOSError(f"no operation {name!r} is unsettled in {folder}; see `status`")
+    _command.dismiss(folder, name)
+    print(printable(f"dismissed {name!r} ({states[name]})"))
     return 0
 
 
