@@ -30,6 +30,12 @@ def test_the_guarantees_hold():
     assert "'agent_reply':" in done.stdout
 
 
+def test_the_guarantees_hold_on_the_main_thread():
+    only = ["--hardship", "Stop in a drain", "--hardship", "failing conversation"]
+    done = chaos("--workers", "0", "--operations", "400", *only)
+    assert done.returncode == 0 and "kill -9" in done.stdout, done.stdout + done.stderr
+
+
 def test_the_checker_notices_a_missed_stop(tmp_path):
     only = ["--hardship", "Stop in a token outage", "--operations", "1"]
     done = chaos("--without", "stops", "--bound", "1.5", "--log", str(tmp_path / "log"), *only)

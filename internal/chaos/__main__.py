@@ -22,7 +22,7 @@ from beeos_localcloud._testbed import Testbed
 from .asking import Requests
 from .checker import file_for, stop_violations, violations, wait_for_stop
 from .stops import GAPS, Stops
-from .unfairness import KINDS, WORKERS, Unfairness
+from .unfairness import KINDS, Unfairness
 from .usage import Usage
 
 # A leak shows in the resident size only if glibc keeps little of what was freed.
@@ -61,8 +61,8 @@ class Storm:
         self.upheavals: Counter[str] = Counter()
         self.usage = Usage()
         self.has_finished = False
-        self.unfairness = Unfairness(cloud, self.operations, args.bound)
-        self.stops = Stops(cloud, self.operations, args.bound, self._random)
+        self.unfairness = Unfairness(cloud, self.operations, args.bound, args.workers)
+        self.stops = Stops(cloud, self.operations, args.bound, self._random, args.workers)
         self.requests = Requests(cloud, self._random)
         self.losses: list[float] = []  # when the lease or the process was taken away
         self.outages: list[tuple[float, float]] = []  # from when to when no reply could be ended
@@ -115,7 +115,11 @@ class Storm:
             self._wait_for_backlog(left)
 
     def _wait_for_backlog(self, most: int) -> None:
-        _poll(lambda: len(self._cloud._operations.pending) <= most)
+        def has_shrunk() -> bool:
+            self.stops.free_the_thread()
+            return len(self._cloud._operations.pending) <= most
+
+        _poll(has_shrunk)
 
     def _send(self) -> None:
         cloud, pick = self._cloud, self._random
@@ -225,11 +229,13 @@ class Storm:
 
     def _start(self, *flags: str) -> subprocess.Popen[bytes]:
         own = {"CHAOS_STARTS": str(self._folder / "starts"), "CHAOS_WITHOUT": self._args.without}
+        if not self._args.workers:
+            own["CHAOS_ON_MAIN_THREAD"] = "1"
         if self._args.endure and not self._args.plain_malloc:
             own.update(_LITTLE_KEPT)
         command = [sys.executable, str(self._args.checkout / "cmd" / "harness_runner"), "run"]
         command += [f"{_HERE / 'agent.py'}:harness", "--renew-interval", "0.3"]
-        command += ["--workers", str(WORKERS), *flags]
+        command += ["--workers", str(self._args.workers), *flags]
         with open(self._folder / "log", "ab") as log:
             env = {**os.environ, **self._cloud.environment, **own}
             return subprocess.Popen(command, env=env, stderr=log)
@@ -260,6 +266,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
     parser.add_argument("--operations", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--workers", type=int, default=16, help="the runner's; 0 is its main thread"
+    )
     parser.add_argument("--every", type=int, default=100, help="operations between upheavals")
     parser.add_argument(
         "--without", choices=["journal", "fence", "fairness", "stops"], default="", help="sabotage"

@@ -33,7 +33,14 @@ if "CHAOS_TRIM" in os.environ:
     threading.Thread(target=_trim_heaps, daemon=True).start()
 
 
+def _check_thread() -> None:
+    """The traceback in the log is a violation."""
+    if "CHAOS_ON_MAIN_THREAD" in os.environ:
+        assert threading.current_thread() is threading.main_thread()
+
+
 def _begin(call: Call) -> str:
+    _check_thread()
     os.write(_starts, f"{call.operation_id} {time.monotonic()}\n".encode())
     return harness.lease.current().runtime_epoch
 
@@ -76,6 +83,7 @@ def _write(
             prompt.reply.think(prompt.text)
             tool.result(_EXTRAS[extra](prompt))
     for piece in pieces:
+        _check_thread()
         yield piece
         time.sleep(pause)  # like old code, it never looks at `cancelled`
     if pause:
@@ -90,6 +98,7 @@ async def _write_async(
             prompt.reply.think(prompt.text)
             tool.result(await _to_thread(_EXTRAS[extra], prompt))
     for piece in pieces:
+        _check_thread()
         yield piece
         await asyncio.sleep(pause)
     if pause:

@@ -18,9 +18,15 @@ _PIECE_SECONDS = 0.1
 
 class Stops:
     def __init__(
-        self, cloud: LocalCloud, operations: list[Operation], bound: float, pick: random.Random
+        self,
+        cloud: LocalCloud,
+        operations: list[Operation],
+        bound: float,
+        pick: random.Random,
+        workers: int,
     ) -> None:
         self._cloud, self._operations, self._random = cloud, operations, pick
+        self._has_one_thread = workers < 2
         self._long = f"{round(3 * bound / _PIECE_SECONDS)} {_PIECE_SECONDS} 0 plain -"
         self._planned: dict[Operation, int] = {}  # each with the operation count that it awaits
         self.pressed: dict[str, float] = {}  # when Cloud had stored each, by operation id
@@ -37,6 +43,11 @@ class Stops:
 
     def press_due(self) -> None:
         self._press(*(each for each, due in self._planned.items() if due <= len(self._operations)))
+
+    def free_the_thread(self) -> None:
+        """A long prompt on the only thread would hold up the storm that brings its Stop."""
+        if self._has_one_thread:
+            self._press(*(each for each in self._planned if each.text))
 
     def press_planned(self, share: float = 1) -> None:
         self._press(*(each for each in self._planned if self._random.random() < share))
@@ -56,9 +67,8 @@ class Stops:
         """
         running, ahead = self.long_prompt(), self.long_prompt()
         waiting = self.long_prompt(ahead.params["conversationId"])
-        self._cloud.wait_until(
-            lambda: all(each.text or each.response for each in (running, ahead)), patience
-        )
+        first = [running] if self._has_one_thread else [running, ahead]
+        self._cloud.wait_until(lambda: all(each.text or each.response for each in first), patience)
         with contextlib.suppress(TimeoutError):  # a gap is best cut in a socket that is up
             self._cloud.wait_until(lambda: self._cloud._realtime.connections, _GAP_SECONDS)
         with trouble():

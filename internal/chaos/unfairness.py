@@ -12,19 +12,17 @@ from beeos_localcloud._faults import Fault
 
 from .checker import LATE
 
-WORKERS = 16
 # The calls that are struck, in turn. With all, no handler starts; with patches, its reply sticks.
 _CALLS = ["runtimeConversationMessagePatch", "*"]
-_CROWD = len(_CALLS) * (WORKERS + 4)
 _FAIL, _CRAWL = {"status": 503}, {"delay": 4}
-# For each: how many conversations it strikes, and what it does to their calls.
-KINDS: dict[str, tuple[int, dict[str, Any]]] = {
-    "failing conversation": (1, _FAIL),
-    "crawling conversation": (1, _CRAWL),
-    "failing crowd": (_CROWD, _FAIL),
-    "crawling crowd": (_CROWD, _CRAWL),
+# For each: whether it strikes a crowd or one conversation, and what it does to their calls.
+KINDS: dict[str, tuple[bool, dict[str, Any]]] = {
+    "failing conversation": (False, _FAIL),
+    "crawling conversation": (False, _CRAWL),
+    "failing crowd": (True, _FAIL),
+    "crawling crowd": (True, _CRAWL),
 }
-_ROUNDS = _CROWD + 16  # each is a prompt that is answered or cancelled, and one that has expired
+_CANCELLED = 16
 _TIME_TO_SET_IN = 1.0
 _SHORT, _ENDLESS = "2 0 0 plain", "6000 0.1 0 plain"
 
@@ -32,15 +30,19 @@ _SHORT, _ENDLESS = "2 0 0 plain", "6000 0.1 0 plain"
 class Unfairness:
     """A hardship lasts until its witnesses are answered, so a generous bound costs no time."""
 
-    def __init__(self, cloud: LocalCloud, operations: list[Operation], bound: float) -> None:
+    def __init__(
+        self, cloud: LocalCloud, operations: list[Operation], bound: float, workers: int
+    ) -> None:
         self._cloud, self._operations, self._bound = cloud, operations, bound
+        self._crowd = len(_CALLS) * (workers + 4)
         self.waits: dict[str, float] = {}  # the seconds that each kind's slower witness took
         self.violations: list[tuple[str, str]] = []
 
     def strike(self, kind: str, patience: float) -> None:
         """Call this with no backlog, or the witnesses would wait for ordinary work too."""
         cloud, name = self._cloud, kind.replace(" ", "-")
-        count, what = KINDS[kind]
+        is_crowd, what = KINDS[kind]
+        count = self._crowd if is_crowd else 1
         running = self._prompt(f"{_ENDLESS} -", f"stopped-{name}")
         cloud.wait_until(lambda: running.text or running.response, patience)
         sick = [f"sick-{name}-{number}" for number in range(count)]
@@ -48,11 +50,12 @@ class Unfairness:
             self._inject(calls, sick[first :: len(_CALLS)], what)
             for first, calls in enumerate(_CALLS)
         ]
-        for number in range(_ROUNDS):
+        # Each round is a prompt that is answered or cancelled, and one that has expired.
+        for number in range(self._crowd + _CANCELLED):
             conversation_id = sick[number % count]
             prompt = self._prompt(f"{_SHORT} -", conversation_id)
             self._prompt(f"{_SHORT} {LATE}", conversation_id, deadline=-5)
-            if number >= _CROWD:
+            if number >= self._crowd:
                 self._operations.append(cloud.cancel(prompt))
         cloud.wait_until(lambda: any(fault.hits for fault in faults), patience)
         time.sleep(_TIME_TO_SET_IN)
