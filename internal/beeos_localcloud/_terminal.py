@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import Any
 
@@ -58,6 +59,15 @@ class TerminalView:
             self.text += frame.get("data", "")
 
 
+def _as_frame(data: str | bytes) -> Json | None:
+    """None for raw output."""
+    with contextlib.suppress(ValueError):
+        if isinstance(data, str) and data.startswith("{"):
+            frame: Json = json.loads(data)
+            return frame if str(frame.get("type")).startswith("terminal.") else None
+    return None
+
+
 class Terminal(Endpoint):
     path = "/agent"
 
@@ -85,10 +95,9 @@ class Terminal(Endpoint):
         self.welcome(connection)
         for data in connection:
             with self._world.changed:
-                if isinstance(data, str) and data.startswith('{"type":"terminal.'):
+                if frame := _as_frame(data):
                     if connection not in self.connections:
                         return  # it was dropped, and the caller may have asked to resume since
-                    frame = json.loads(data)
                     self.view(str(frame.get("terminalId"))).receive(frame)
                 else:
                     self.screen += data.encode() if isinstance(data, str) else data
