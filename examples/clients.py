@@ -1,4 +1,4 @@
-"""The clients without a Harness: hold a lease, and answer models/list until Enter is pressed.
+"""A consumer without a Harness: hold a lease, and answer models/list until Enter is pressed.
 
 There is no journal here, so a delivery can be handled more than once.
 """
@@ -11,12 +11,7 @@ from beeos.wire import Delivery
 
 
 def handle(item: Delivery, context: delivery.Context) -> None:
-    context.client.append(
-        item["message"]["payload"]["operationId"],
-        "runtime_rpc_response",
-        {"outcome": "succeeded", "result": {"models": [{"id": "small"}]}},
-        grant=item.get("executionGrant"),
-    )
+    context.client.succeed(delivery.parse(item), {"models": [{"id": "small"}]})
 
 
 transport = Transport(

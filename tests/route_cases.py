@@ -8,7 +8,7 @@ from beeos import chat, claims, delivery, gateway
 
 ODD = "a/b%c: dé"  # an id that must be escaped in a path and unescaped in a signature
 _VOLATILE = re.compile(
-    r"nonce|signedAt|signature$|Hash$|KeyId$|Credential$|boundaryToken$|x-agent-|-key$|-grant$|authorization"
+    r"nonce|signedAt|claimedAt|signature$|Hash$|KeyId$|Credential$|boundaryToken$|x-agent-|-key$|-grant$|authorization"
 )
 _IDS = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|inst_[0-9a-f]{24}")
 _PLUMBING = ("host", "content-length", "user-agent", "accept", "accept-encoding", "connection")
