@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip -q
 INTERNAL := PYTHONPATH=internal $(BIN)/python -m
 
-.PHONY: help demo test opencode agents node22 floors lint golden surface chaos fuzz windows interop installs bench bundle zipapp clean
+.PHONY: help demo test opencode errbot agents node22 floors lint golden surface chaos fuzz windows interop installs bench bundle zipapp clean
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -18,6 +18,13 @@ test: $(VENV)/.dev ## run the tests (ARGS go to pytest)
 opencode: .tools/opencode-1.19.5 ## install the real agent that tests/test_opencode.py runs (needs npm)
 .tools/opencode-%:
 	npm install --silent --ignore-scripts --no-save --prefix .tools opencode-ai@$*
+	@touch $@
+
+# Errbot pins its libraries to one version each, so it has an environment of its own.
+errbot: .tools/errbot-6.2.1 ## install the bot framework that tests/test_errbot.py runs
+.tools/errbot-%:
+	$(PYTHON) -m venv .tools/errbot
+	$(call QUIETLY,.tools/errbot/bin/pip install errbot==$* pynacl websocket-client typing-extensions)
 	@touch $@
 
 AGENTS := .tools/gemini-cli-0.72.0 .tools/claude-agent-acp-0.49.0 .tools/codex-acp-2.13.0
@@ -54,7 +61,7 @@ lint: $(VENV)/.dev ## run ruff, and strict mypy for Linux, macOS and Windows
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent --exclude '$(POSIX_ONLY)'
 
 golden: $(VENV)/.dev ## rewrite testdata/golden from what the code sends; review the diff
-	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -q tests/test_wire.py tests/test_routes.py tests/test_contract.py tests/test_terminal_frames.py
+	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -q tests/test_wire.py tests/test_routes.py tests/test_contract.py tests/test_terminal_frames.py tests/test_by_hand.py
 
 surface: $(VENV)/.dev ## add new public names to testdata/golden/surface.txt; review the diff
 	$(BIN)/python tests/surface.py
