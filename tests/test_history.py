@@ -282,3 +282,22 @@ def test_turns_have_their_files_too(cloud, prompt_with):
     assert [file.read() for file in files] == [b"c", b"a", b"b"] and files[
         2
     ].mime_type == "text/csv"
+
+
+def test_a_sender_is_the_stored_rows_and_is_looked_up_only_when_asked_for(cloud):
+    def answer(prompt):
+        if prompt.text == "who":
+            return f"{prompt.sender} {prompt.sender} {[turn.sender for turn in prompt.history()]}"
+        return "nobody asked"
+
+    get = "runtimeConversationMessageGet"
+    cloud.serve(answer)
+    assert cloud.prompt("hi", sender="user:1").wait() and not cloud.requests(get)
+    cloud.proxy_page(get, 404)
+    said = cloud.prompt("who", sender="user:2").wait().text
+    assert (
+        said == f"user:2 user:2 {['user:1', cloud.instance_id]}" and len(cloud.requests(get)) == 2
+    )
+    for hidden in ({"status": 404}, {"status": 200, "body": {"id": "m", "sender": 7}}):
+        cloud.inject(get, **hidden)
+        assert cloud.prompt("who").wait().text.startswith("None None")

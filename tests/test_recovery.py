@@ -21,6 +21,7 @@ from support import (
     TEXT,
     is_ending,
     is_response,
+    runner,
     until,
 )
 
@@ -416,3 +417,33 @@ def test_a_stop_sends_back_a_prompt_that_cloud_has_not_let_start(cloud, fault):
     stuck.clear()
     cloud.serve(runs.append, renew_interval=0.1)
     assert prompt.wait().outcome == "succeeded" and len(runs) == 1
+
+
+def test_a_refused_operation_is_dismissed_beside_a_live_harness_and_never_runs_again(cloud):
+    runs, where = [], ("--state-dir", cloud.state_dir)
+    cloud.serve(lambda prompt: runs.append(prompt) or "a private text")
+    cloud.inject(APPEND, status=422, when=is_response)
+    prompt = cloud.prompt("hi")
+    cloud.wait_until(lambda: prompt.acknowledged)
+    assert "unsettled: 1" in runner("status", *where).stdout
+    done = runner("dismiss", f" '{prompt.id}'", *where)
+    assert (done.returncode, done.stdout) == (0, f"dismissed {prompt.id!r} (refused)\n")
+    assert "unsettled: 0" in runner("status", *where).stdout
+    assert not any(b"a private" in path.read_bytes() for path in cloud.state_dir.glob("journal*"))
+    again = runner("dismiss", prompt.id, *where)
+    assert again.returncode == 1 and "is unsettled" in again.stderr
+    cloud.duplicate(prompt)
+    cloud.wait_until(lambda: prompt.acknowledged)
+    assert cloud.prompt("next").wait().outcome == "succeeded" and len(runs) == 2
+
+
+@pytest.mark.cloud(redelivery_after=1)
+def test_dismissing_what_cloud_still_delivers_loses_no_response(cloud):
+    runs, prompt, store = [], cloud.prompt("hi"), journal.Journal(cloud.state_dir)
+    store.open()
+    store.begin(prompt.id, "session/prompt", None, again=False)
+    store.close()
+    assert runner("dismiss", prompt.id, "--state-dir", cloud.state_dir).returncode == 0
+    assert not journal.unsettled(cloud.state_dir)
+    cloud.serve(runs.append)
+    assert (prompt.wait().outcome, prompt.reply["state"], runs) == ("outcome_unknown", "failed", [])
