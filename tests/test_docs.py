@@ -1,5 +1,6 @@
 """The manual's code is run, and its tables are held against the code."""
 
+import inspect
 import operator
 import re
 import shlex
@@ -24,8 +25,12 @@ def read(page):
     return PAGES[page].read_text("utf-8")
 
 
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+
+
 def code(page):
-    return "\n\n".join(re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE))
+    return "\n\n".join(snippets(page))
 
 
 def first_cells(page):
@@ -42,14 +47,27 @@ def saved(tmp_path, monkeypatch):
 def test_every_page_with_code_has_a_test_below():
     tested = {"README.md", "try-it.md", "handlers.md", "clients.md", "testing.md", "real-agent.md"}
     tested |= {"settings.md", "guarantees.md", "vendoring.md", "api.md", "several-agents.md"}
-    tested |= {"frameworks.md"}
+    tested |= {"frameworks.md", "own-loop.md"}
     tested |= {"several-processes.md"}  # in test_processes.py
     assert {page for page in PAGES if code(page)} == tested
 
 
 def test_the_readme_shows_the_example_that_is_run():
-    assert code("README.md") == (ROOT / "examples" / "bot.py").read_text()
-    assert len([line for line in code("README.md").splitlines() if line]) <= 8
+    bot = snippets("README.md")[0]
+    assert bot == (ROOT / "examples" / "bot.py").read_text()
+    assert len([line for line in bot.splitlines() if line]) <= 8
+
+
+@pytest.mark.parametrize("page", ["README.md", "own-loop.md"])
+def test_an_own_loop(beeos_cloud, monkeypatch, page):
+    def tick():
+        core.running = not prompt.response
+
+    prompt = beeos_cloud.prompt("hi")
+    core = SimpleNamespace(running=True, tick=tick, answer=lambda prompt: prompt.text.upper())
+    monkeypatch.setitem(sys.modules, "myapp", SimpleNamespace(core=core))
+    exec(snippets(page)[-1], {"Harness": beeos.Harness, "core": core})
+    assert prompt.text == "HI"
 
 
 def commands(page):
@@ -163,6 +181,22 @@ def test_clients(saved, beeos_cloud):
 
 def test_testing(users_pytest):
     users_pytest(test_theirs=code("testing.md")).assert_outcomes(passed=2)
+
+
+def test_each_call_of_the_api_page_has_just_the_arguments_that_it_needs(harness):
+    call = SimpleNamespace(files=harness.gateway.operation("id"))
+    names = SimpleNamespace(harness=harness, call=call, beeos=beeos, claims=beeos.claims)
+    tables = "\n".join(line for line in read("api.md").splitlines() if line.startswith("|"))
+    calls = re.findall(r"`((?:harness|call|beeos|claims)[\w.]+)\((.*?)\)`", tables)
+    assert len(calls) > len(ROUTES)
+    for name, shown in calls:
+        parameters = inspect.signature(operator.attrgetter(name)(names)).parameters.values()
+        needed = [
+            each.name + "=" * (each.kind == each.KEYWORD_ONLY)
+            for each in parameters
+            if each.default is each.empty and each.name != "self" and "*" not in str(each)
+        ]
+        assert shown == ", ".join(needed), name
 
 
 def test_the_tables_are_complete():
