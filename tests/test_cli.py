@@ -121,7 +121,7 @@ def test_a_fatal_refusal_exits_1(cloud):
         ),
         (["bot.py:answer"], {"BEEOS_KEY_FILE": "nope"}, "key file nope cannot be read"),
         (["bot.py:answer"], {"BEEOS_INSTANCE_ID": "mine"}, "24 hex digits"),
-        (["bot.py:answer", "--workers", "0"], {}, "from 1 to 1024"),
+        (["bot.py:answer", "--workers", "-1"], {}, "from 0 to 1024"),
         (["bot.py:answer", "--log-level", "loud"], {}, "must be one of"),
         (["bot.py"], {}, "file.py:name"),
         (["bot.py:nope"], {}, "it has answer, slow"),
