@@ -13,7 +13,7 @@ import threading
 import pytest
 
 from beeos import Harness, journal
-from beeos._runtime import scheduler
+from beeos._runtime import lending, scheduler
 from beeos.errors import ConfigError, LeaseLost
 from support import PATCH, PATIENCE, ROOT, RUN_START, posix_only, runner, session, until
 
@@ -212,6 +212,32 @@ def test_ctrl_c_and_exit_reach_the_program_and_end_the_reply(cloud, leaving, is_
         harness.run_next(PATIENCE)
     assert (cut.wait().outcome, cut.text) == ("outcome_unknown", "so far")
     assert harness.run_next(PATIENCE) and failed.wait().outcome == "failed"
+
+
+@pytest.mark.cloud(redelivery_after=1)
+@pytest.mark.parametrize("after", ["notify_all", "copy_context", "run", "append"])
+def test_ctrl_c_in_the_handover_leaves_no_operation_open(cloud, after):
+    def interrupt(frame, event, function):
+        """A signal lands as a call returns."""
+        caller, name = frame.f_back, frame.f_code.co_name
+        if event == "c_return":
+            caller, name = frame, function.__name__
+        is_handover = caller and caller.f_code is lending.LendingScheduler._run.__code__
+        if is_handover and event.endswith("return") and name == after:
+            raise KeyboardInterrupt
+
+    ran, prompt = [], cloud.prompt("hi")
+    harness = cloud.serve(ran.append, workers=0, renew_interval=0.2)
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            harness.run_next(PATIENCE)
+    finally:
+        sys.setprofile(None)
+    run_until(harness, lambda: prompt.acknowledged)
+    assert len(ran) == 1 and prompt.outcome == (
+        "outcome_unknown" if after == "run" else "succeeded"
+    )
 
 
 @pytest.mark.cloud(lease_ttl=2)

@@ -170,7 +170,8 @@ class Operation:
         """End it now, unless it is decided. What can still run is left to the next process."""
         if not self.is_undecided:
             return
-        self._log.warning("cut short by the stop")
+        if not self.is_untaken:
+            self._log.warning("cut short by the stop")
         if self.report.is_request and not (self.is_untaken and self._services.journal.is_on_disk):
             self.fail("OUTCOME_UNKNOWN", "the agent has stopped")
         elif self.phase is Phase.RUNNING and not self._is_idempotent:

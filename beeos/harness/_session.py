@@ -144,7 +144,8 @@ class Session:
         if not self._stopping:
             has_run = self._lending.lend(timeout) is not None
         elif not self.fatal:
-            time.sleep(min(timeout or 0, _IDLE_AFTER_STOP))  # or the caller's loop would spin
+            longest = _IDLE_AFTER_STOP  # or the caller's loop would spin
+            time.sleep(longest if timeout is None else min(max(timeout, 0), longest))
         if self.fatal:
             raise self.fatal
         return has_run
