@@ -72,9 +72,10 @@ class Client(Face[Keeper]):
         return self._core.register(timeout)
 
     def heartbeat(self) -> Lease:
-        """Renew the lease, and give it. The next is due after its `heartbeat_interval_ms`.
+        """Send one heartbeat, and give the lease. The next is due after `heartbeat_interval_ms`.
 
-        One that fails is sent again while the lease lasts. Raises LeaseLost if that is over.
+        If it does not get through, that is logged, and the lease comes with its old expiry and a
+        short interval. Raises LeaseLost once the lease is over.
         """
         return self._core.heartbeat()
 

@@ -23,7 +23,7 @@ import math
 import os
 import threading
 from functools import partial
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 from .. import backoff
 from .._net.caller import Caller, Scope
@@ -86,6 +86,7 @@ class Keeper:
         self.fatal: BeeOSError | None = None
         self._beating = threading.RLock()
         self._interval_ms = 0  # between heartbeats, as Cloud asked
+        self._retry_delays: Iterator[float] | None = None  # while heartbeats fail
         self._heartbeat_wanted = False
         self._step: Step | None = None  # what ended the last lease or try, until it is acted on
         self._search: Search | None = None
@@ -124,7 +125,9 @@ class Keeper:
             held = self._held
             if held is None:
                 raise LeaseLost("there is no lease")
-            step = self._renew(stop, *held)
+            step = self._try_to_renew(stop, *held)
+            if step.action is Action.RETRY:
+                return self._plan_retry(step, *held)
             if step.lease:
                 return self._hold(step.lease)
             log.warning("the lease is lost: %s", step.cause)
@@ -198,7 +201,8 @@ class Keeper:
                 with contextlib.suppress(LeaseLost):
                     while True:
                         delay = lease.heartbeat_interval_ms / 1000
-                        self._sleep_until(stop, steady() + delay, steady() + min(0.25, delay / 4))
+                        least = delay if self._retry_delays else min(0.25, delay / 4)
+                        self._sleep_until(stop, steady() + delay, earliest=steady() + least)
                         lease = self.heartbeat()
         except Cancelled:
             pass
@@ -283,29 +287,32 @@ class Keeper:
         lifetime = parse_time(lease.expires_at) - self.registrar.clock.now()
         interval_ms = min(self._interval_ms, int(lifetime * 1000 / 2))
         lease = dataclasses.replace(lease, heartbeat_interval_ms=interval_ms)
+        self._retry_delays = None
         self._publish((lease, steady() + lifetime))
         self._ask_for_chores()
         return lease
 
-    def _renew(self, stop: WatchedEvent, lease: Lease, expiry: float) -> Step:
-        delays = backoff.RECONNECT.delays()
-        while (left := expiry - steady()) > 0:
+    def _try_to_renew(self, stop: WatchedEvent, lease: Lease, expiry: float) -> Step:
+        if (left := expiry - steady()) > 0:
             # Half of what is left, so that a silent server leaves time for another try.
             timeout = min(10, max(left / 2, min(left, 0.5)))
             answer = _answer(
                 self.registrar.heartbeat, stop, lease, self._connection_status, timeout
             )
             step = after_heartbeat(answer, lease)
-            if step.action is not Action.RETRY:
+            if step.action is not Action.RETRY or steady() < expiry:
                 return step
-            left = max(0.0, expiry - steady())
-            log.warning("a heartbeat failed with %.1f s of lease left: %s", left, step.cause)
-            # Both our delay and Cloud's Retry-After are cut to leave time for another try.
-            ours = min(next(delays), left / 3)
-            asked = min(step.wait or 0, left * 0.75)
-            pause = max(ours, asked, 0.05)
-            self._sleep_until(stop, min(steady() + pause, expiry))
         return Step(Action.REGISTER, "it expired before a heartbeat got through")
+
+    def _plan_retry(self, step: Step, lease: Lease, expiry: float) -> Lease:
+        left = max(0.0, expiry - steady())
+        log.warning("a heartbeat failed with %.1f s of lease left: %s", left, step.cause)
+        self._retry_delays = self._retry_delays or backoff.RECONNECT.delays()
+        # Both our delay and Cloud's Retry-After are cut to leave time for another try.
+        ours = min(next(self._retry_delays), left / 3)
+        asked = min(step.wait or 0, left * 0.75)
+        pause = min(max(ours, asked, 0.05), left)
+        return dataclasses.replace(lease, heartbeat_interval_ms=math.ceil(pause * 1000))
 
     def _ask_for_chores(self) -> None:
         if self._mode is Mode.BY_HAND:
