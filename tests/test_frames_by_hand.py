@@ -71,6 +71,17 @@ def test_canvas_frames_wait_for_receive_unless_a_listener_takes_them(cloud, boar
         board.receive(0)
 
 
+def test_a_canvas_that_is_never_asked_holds_nothing_back(cloud, board, monkeypatch):
+    monkeypatch.setattr(queues, "UNREAD_FOR", 3600)
+    for _ in range(5):
+        cloud.draw("notes", bytes(1 << 20))
+    until(lambda: len(board._core._inbox) == 5)
+    heard = []
+    board.on_frame(lambda canvas_id, payload: heard.append(payload))
+    cloud.draw("notes", b"next")
+    assert until(lambda: heard) == [b"next"]
+
+
 @pytest.mark.parametrize("name", ["console", "board"])
 def test_an_overflow_is_reported_in_its_place_and_the_socket_goes_on(
     cloud, request, monkeypatch, name

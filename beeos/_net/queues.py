@@ -88,6 +88,7 @@ class Inbox:
         self._name = name
         self._items: deque[tuple[Any, int]] = deque()
         self._size, self._changed_at = 0, 0.0
+        self.has_taker = False  # until then it holds nothing back
 
     def __len__(self) -> int:
         return len(self._items)
@@ -98,7 +99,7 @@ class Inbox:
 
     @property
     def holds_back(self) -> bool:
-        return self.is_full and steady() < self._changed_at + UNREAD_FOR
+        return self.has_taker and self.is_full and steady() < self._changed_at + UNREAD_FOR
 
     def put(self, item: Any, size: int) -> None:
         if not self.is_full or self.holds_back:
@@ -108,6 +109,7 @@ class Inbox:
             self._items.append(_GAP)
 
     def take(self, most: float) -> list[Any]:
+        self.has_taker = True
         if self._items and self._items[0] is _GAP:
             self._items.popleft()
             said = f"over {_MAX_UNREAD >> 20} MiB were left unread, so what came next was dropped"

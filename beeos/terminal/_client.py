@@ -81,6 +81,7 @@ class Loop(SocketLoop):
         self._transport, self._region = transport, region
         self._url, self._auth_timeout = url and _frames.terminal_url(url), auth_timeout
         self._connection_number = 0
+        self._inbox.has_taker = True  # unlike a canvas, it has no use without its input
         # Told of a lost lease, a refusal or a stop on the socket's thread, ahead of any listener.
         self.end_watchers: list[Callable[[], object]] = []
 
