@@ -200,7 +200,7 @@ class Journal:
         """Record a verdict before Cloud hears of it. The first one stands, and is returned."""
         saved, data = run and encode(run), encode(verdict, WRAPPED_DEPTH)
         with self:
-            change = "state = 'finished', run = coalesce(?, run), verdict = ?"
+            change = "state = 'finished', run = coalesce(?, run), verdict = ?, note = NULL"
             only_if = "verdict IS NULL AND state != 'settled'"
             if self._update(change, (saved, data), operation_id, only_if):
                 return verdict
@@ -219,7 +219,7 @@ class Journal:
     def count_try(self, operation_id: str, method: str) -> None:
         with self:
             self._insert(operation_id, method, "received", None, None)
-            self._update("tries = tries + 1", (), operation_id)
+            self._update("tries = tries + 1, note = nullif(note, 'dismissed')", (), operation_id)
 
     def set_aside(self, operation_id: str, method: str, state: str, note: str) -> None:
         operation_id, note = utf8(operation_id).decode(), utf8(clip_text(note, 8_192)).decode()
@@ -276,17 +276,16 @@ def unsettled(state_dir: str | os.PathLike[str]) -> list[Entry]:
 def dismiss(folder: Path, operation_id: str) -> None:
     """Take an operation off that list. It may be called beside a live harness.
 
-    Its entry stays, so it never runs again. One that was refused or given up is over, and its text
-    is erased. Any other keeps its state, since Cloud may still deliver it and is owed its end.
+    One that was refused or given up is then settled, and its text is erased. Any other keeps its
+    state, since Cloud may still deliver it, and is on the list again if that brings more trouble.
     """
-    changes = (
-        "state = 'settled', verdict = NULL WHERE state IN ('refused', 'abandoned') AND",
-        "note = 'dismissed' WHERE",
-    )
+    update, this = "UPDATE operations SET", f"WHERE id = ? AND {_UNSETTLED}"
+    is_over = "state IN ('refused', 'abandoned')"
+    erase = f"{update} state = 'settled', verdict = NULL, note = NULL {this} AND {is_over}"
     with _visiting(str(folder / FILE_NAME), "mode=rw") as db:
         db.execute("PRAGMA secure_delete = ON")
-        for change in changes:
-            db.execute(f"UPDATE operations SET {change} id = ? AND {_UNSETTLED}", (operation_id,))
+        db.execute(erase, (operation_id,))
+        db.execute(f"{update} note = 'dismissed' {this}", (operation_id,))
         db.execute(_EMPTY_LOG)
 
 

@@ -149,3 +149,20 @@ def test_the_memory_journal_writes_nothing_and_survives_a_restart(cloud):
         harness.stop()
         cloud.expire_lease()
     assert len(runs) == 2 and not cloud.state_dir.exists()
+
+
+def test_a_dismissal_erases_a_note_and_hides_no_later_trouble(store, tmp_path):
+    def listed():
+        return [entry.operation_id for entry in journal.unsettled(tmp_path)]
+
+    store.set_aside("odd", "", "abandoned", "a private text")
+    store.begin("running", "cron/run", None, again=False)
+    for name in listed():
+        journal.dismiss(tmp_path, name)
+    assert not listed() and not store.begin("running", "cron/run", None, again=False)
+    assert not any(b"a private" in path.read_bytes() for path in tmp_path.glob("journal*"))
+    store.finish("running", "cron/run", None, {"response": 1})
+    assert listed() == ["running"]
+    journal.dismiss(tmp_path, "running")
+    store.count_try("running", "cron/run")
+    assert listed() == ["running"]
