@@ -4,13 +4,20 @@ It keeps no journal, so a prompt that is cut short is answered again. docs/own-l
 else only a harness does.
 """
 
+from __future__ import annotations
+
+import contextlib
 import logging
 import os
 import time
+from typing import Iterator, Literal
 
 from beeos import BeeOSError, Transport, chat, delivery, lease, load_key
-from beeos.errors import ApiError, InvalidDelivery, LeaseLost
+from beeos.errors import ApiError, InvalidDelivery, LeaseLost, NetworkError
 from beeos.wire import Delivery, Invocation, MessagePatch
+
+FAILED: MessagePatch = {"state": "failed", "stop_reason": "error"}
+State = Literal["completed", "cancelled", "failed"]
 
 transport = Transport(
     key=load_key(os.environ["BEEOS_KEY_FILE"]),
@@ -26,34 +33,56 @@ leases = lease.Client(
 deliveries, messages = delivery.Client(transport, leases), chat.Client(transport, leases)
 
 
-def end_reply(conversation_id: str, reply_id: str, ending: MessagePatch) -> None:
+@contextlib.contextmanager
+def going_on() -> Iterator[None]:
+    """Log an error and go on, unless a later delivery could get past it."""
     try:
-        messages.patch(conversation_id, reply_id, ending)
-    except ApiError as error:
-        if error.status not in (409, 410):  # it has ended, as at an earlier delivery
+        yield
+    except (LeaseLost, NetworkError):
+        raise
+    except Exception as error:
+        if isinstance(error, BeeOSError) and error.transient:
             raise
+        logging.exception("a step failed")
+
+
+def end_reply(reply: tuple[str, str], ending: MessagePatch) -> State:
+    """Gives the state that stands, since an earlier delivery may have ended it."""
+    state = ending["state"]
+    try:
+        messages.patch(*reply, ending)
+    except ApiError as error:
+        if error.status not in (409, 410):
+            raise
+        state = messages.get(*reply).get("state", "")
+    if state == "completed":
+        return "completed"
+    return "cancelled" if state == "cancelled" else "failed"
 
 
 def answer(call: Invocation) -> None:
     prompt = call["prompt"]
-    reply = call["conversationId"], prompt["replyMessageId"]
-    try:
+    reply, run = (call["conversationId"], prompt["replyMessageId"]), None
+    state: State = "failed"
+    with going_on():
         run = messages.start_run(prompt["run"])
-    except ApiError as error:
-        if error.status not in (403, 409):  # it may not run, as after a clear
-            raise
-        end_reply(*reply, {"state": "failed", "stop_reason": "error"})
-        deliveries.fail(call, "RUNTIME_EXECUTION_FAILED", "Cloud refused to start the run")
-        return
-    if messages.was_stopped(call):
-        end_reply(*reply, {"state": "cancelled", "stop_reason": "user_stop"})
-        messages.finish_run(run, "cancelled")
+        ending: MessagePatch = {"state": "cancelled", "stop_reason": "user_stop"}
+        if not messages.was_stopped(call):
+            text = prompt["text"].upper()  # your own work goes here
+            ending = {"body": text, "state": "completed", "stop_reason": "end_turn"}
+        state = end_reply(reply, ending)
+    if state == "failed":
+        with going_on():
+            state = end_reply(reply, FAILED)
+    if run:
+        with going_on():
+            messages.finish_run(run, state)
+    if state == "completed":
+        deliveries.succeed(call, {"stopReason": "end_turn"})
+    elif state == "cancelled":
         deliveries.fail(call, "OPERATION_CANCELLED", "the prompt was cancelled")
-        return
-    text = prompt["text"].upper()  # your own work goes here
-    end_reply(*reply, {"body": text, "state": "completed", "stop_reason": "end_turn"})
-    messages.finish_run(run, "completed")
-    deliveries.succeed(call, {"stopReason": "end_turn"})
+    else:
+        deliveries.fail(call, "RUNTIME_EXECUTION_FAILED", "the reply failed")
 
 
 def serve(item: Delivery) -> None:
@@ -62,7 +91,8 @@ def serve(item: Delivery) -> None:
     except InvalidDelivery as error:
         logging.error("a delivery is malformed: %s", error)
         if error.reply:
-            end_reply(*error.reply, {"state": "failed", "stop_reason": "error"})
+            with going_on():
+                end_reply(error.reply, FAILED)
         if error.call:
             deliveries.fail(error.call, error.code, str(error))
         return

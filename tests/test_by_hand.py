@@ -140,6 +140,8 @@ def test_a_resumed_lease_asks_for_its_heartbeat_in_time(cloud, leases, new_lease
 def test_a_heartbeat_outlasts_a_hiccup_and_saves_a_lost_identity(cloud, leases, threads_started):
     (cloud.state_dir / _identity.FILE_NAME).unlink()
     cloud.inject(HEARTBEAT, status=503)
+    before, kept = leases.current(), leases.heartbeat()
+    assert kept.expires_at == before.expires_at and kept.heartbeat_interval_ms <= 500
     assert leases.heartbeat().journal_store_id == _identity.load(cloud.state_dir).journalStoreId
     assert not threads_started
 
@@ -306,6 +308,27 @@ def test_the_example_answers_stops_fails_and_outlives_its_lease(cloud, example, 
     ]
     assert all(each.acknowledged and len(each._ledger.responses) == 1 for each in sent)
     assert cloud.epoch == 3 and not threads_started
+
+
+@pytest.mark.parametrize(
+    ("operation", "status", "outcome"),
+    [
+        (PATCH, 413, "failed"),
+        (RUN_START, 409, "failed"),
+        ("runtimeConversationMessagesList", 404, "failed"),
+        (RUN_FINISH, 409, "succeeded"),
+    ],
+)
+def test_the_example_ends_a_prompt_whose_step_is_refused(
+    cloud, example, operation, status, outcome
+):
+    def has_text(request):
+        return operation != PATCH or "body" in request.json
+
+    sent = []
+    cloud.inject(operation, status=status, times=math.inf, when=has_text)
+    example(lambda: sent.append(cloud.prompt("hi")))
+    assert sent[0].outcome == outcome and sent[0].reply["state"] != "streaming"
 
 
 def hold_against_golden_files(cloud, answered, stopped, failed):

@@ -13,7 +13,7 @@ BOT_LOG_FILE, BOT_LOG_LEVEL, BOT_ADMINS = None, logging.WARNING, ("user:owner",)
 CORE_PLUGINS = ("ACLs", "Help", "Utils", "CommandNotFoundFilter")  # the others go online
 """
 PLUGIN = """
-import threading
+import threading, time
 from errbot import BotPlugin, botcmd
 
 class Shop(BotPlugin):
@@ -22,6 +22,12 @@ class Shop(BotPlugin):
         '''Count to two.'''
         yield "one"
         yield f"two, on main: {threading.current_thread() is threading.main_thread()}"
+
+    @botcmd
+    def forever(self, msg, args):
+        while True:
+            yield "more"
+            time.sleep(0.01)
 
     @botcmd(admin_only=True)
     def remember(self, msg, args):
@@ -44,13 +50,17 @@ def test_an_unchanged_bot_is_online(cloud, spawn, tmp_path, is_async):
     (tmp_path / "config.py").write_text(f"{CONFIG}BOT_ASYNC = {is_async}\n")
     (tmp_path / "plugins" / "shop.py").write_text(PLUGIN)
     (tmp_path / "plugins" / "shop.plug").write_text("[Core]\nName = Shop\nModule = shop\n")
-    process = spawn(program=[ERRBOT])
+    with open(tmp_path / "log", "w") as log:
+        process = spawn(program=[ERRBOT], stdout=log, stderr=log)
     assert cloud.wait_until(lambda: cloud.agents, 60)[0]["name"] == "Errbot"
     assert cloud.prompt("!count").wait().text == f"one\n\ntwo, on main: {not is_async}"
+    endless = cloud.prompt("!forever")
+    cloud.wait_until(lambda: endless.text)
+    cloud.press_stop(endless)
     assert "Count to two." in cloud.prompt("!help").wait().text
     assert "admin" in cloud.prompt("!remember").wait().text
     owners = cloud.prompt("!remember", sender="user:owner", conversation_id="owner")
     assert owners.wait().text == "remembered" and cloud.prompt("!remind").wait().text == "sent"
     assert cloud.messages("owner")[-1]["content"] == {"text": "a reminder"}
     process.terminate()
-    assert process.wait(PATIENCE) == 0
+    assert process.wait(PATIENCE) == 0 and "Traceback" not in (tmp_path / "log").read_text()

@@ -16,9 +16,13 @@ from errbot.backends.base import Message, Person, RoomDoesNotExistError
 from errbot.core import ErrBot
 
 from beeos import Harness, Prompt
-from beeos.errors import ReplyClosed
+from beeos.errors import Cancelled, LeaseLost
 
 log = logging.getLogger(__name__)
+
+
+class Stopped(BaseException):
+    """Ends a command. Errbot would report any Exception as the plugin's crash."""
 
 
 class Chatter(Person):  # type: ignore[misc]
@@ -66,16 +70,21 @@ class BeeOSBackend(ErrBot):  # type: ignore[misc]
 
     def _answer(self, prompt: Prompt) -> None:
         sender = Chatter(prompt.sender or "", prompt.conversation_id, prompt)
-        self.callback_message(Message(prompt.text, frm=sender, to=self.bot_identifier))
+        try:
+            with contextlib.suppress(Stopped):
+                self.callback_message(Message(prompt.text, frm=sender, to=self.bot_identifier))
+        finally:
+            sender.prompt = None
 
     def send_message(self, msg: Message) -> None:
         """Into the open reply if there is one, and otherwise as a message of its own."""
         super().send_message(msg)
         if prompt := msg.to.prompt:
-            with contextlib.suppress(ReplyClosed):
+            try:
                 prompt.reply.write(f"\n\n{msg.body}" if prompt.reply.text else msg.body)
-                return
-        if msg.to.client:
+            except (Cancelled, LeaseLost):
+                raise Stopped from None
+        elif msg.to.client:
             self._harness.chat.send(msg.to.client, {"text": msg.body})
         else:
             log.warning("a message for %s is dropped, as it names no conversation", msg.to)
