@@ -186,8 +186,9 @@ def test_testing(users_pytest):
 def test_each_call_of_the_api_page_has_just_the_arguments_that_it_needs(harness):
     call = SimpleNamespace(files=harness.gateway.operation("id"))
     names = SimpleNamespace(harness=harness, call=call, beeos=beeos, claims=beeos.claims)
+    names.lease = beeos.lease
     tables = "\n".join(line for line in read("api.md").splitlines() if line.startswith("|"))
-    calls = re.findall(r"`((?:harness|call|beeos|claims)[\w.]+)\((.*?)\)`", tables)
+    calls = re.findall(r"`((?:harness|call|beeos|claims|lease)[\w.]+)\((.*?)\)`", tables)
     assert len(calls) > len(ROUTES)
     for name, shown in calls:
         parameters = inspect.signature(operator.attrgetter(name)(names)).parameters.values()

@@ -58,6 +58,7 @@ class Client(HttpClient):
         """Tell Cloud that the work starts.
 
         The outcome "reconciled" says that it has its final response already, and must not run.
+        After any other the work may go on, even if it is unknown whether Cloud has heard.
         """
         payload = _assumed.started(self._core.http.clock.now())
         try:
