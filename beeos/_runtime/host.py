@@ -148,7 +148,7 @@ def _clean_up() -> None:
 
 # On Windows, no signal ends a wait for a lock, so its handler runs only between two waits.
 # Elsewhere, Python can sleep through a signal that comes just as a wait begins.
-LONGEST_WAIT = 0.1 if sys.platform == "win32" else 5.0
+_LONGEST_WAIT = 0.1 if sys.platform == "win32" else 5.0
 
 
 def stop_signals() -> list[int]:
@@ -170,15 +170,17 @@ def press_ctrl_c() -> None:
 def wait_in_steps(wait: Callable[[float], object], timeout: float | None) -> None:
     """Call `wait(seconds)` until its result is true or the time is over, so Ctrl-C is heard."""
     deadline = math.inf if timeout is None else steady() + timeout
-    while (left := deadline - steady()) > LONGEST_WAIT:
-        if wait(LONGEST_WAIT):
+    hears_signals = threading.current_thread() is threading.main_thread()
+    step = _LONGEST_WAIT if hears_signals else 3600.0
+    while (left := deadline - steady()) > step:
+        if wait(step):
             return
     wait(max(left, 0))
 
 
 def wait_for_end(thread: threading.Thread) -> None:
     while thread.is_alive():
-        thread.join(LONGEST_WAIT)
+        thread.join(_LONGEST_WAIT)
 
 
 @contextlib.contextmanager

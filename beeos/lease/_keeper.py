@@ -28,7 +28,7 @@ from typing import Any, Callable, Iterable, Iterator
 from .. import backoff
 from .._net.caller import Caller, Scope
 from .._net.http import Http
-from .._runtime.host import LONGEST_WAIT, Birthplace, steady, wait_in_steps
+from .._runtime.host import Birthplace, steady, wait_in_steps
 from .._runtime.threads import (
     CallbackQueue,
     Listeners,
@@ -88,7 +88,7 @@ class Keeper:
         self._interval_ms = 0  # between heartbeats, as Cloud asked
         self._retry_delays: Iterator[float] | None = None  # while heartbeats fail
         self._heartbeat_wanted = False
-        self._step: Step | None = None  # what ended the last lease or try, until it is acted on
+        self._step: Step | None = None  # what ended the last lease, until `_register` acts on it
         self._search: Search | None = None
         self._mode: Mode | None = None  # since it was last opened
         self._stop = WatchedEvent()  # each opening has its own
@@ -350,7 +350,7 @@ class Keeper:
                     self._heartbeat_wanted, moment = False, min(moment, earliest)
                 if steady() >= moment:
                     return
-                self._changed.wait(min(moment - steady(), LONGEST_WAIT))
+                wait_in_steps(self._changed.wait, moment - steady())
 
     def _publish(self, held: tuple[Lease, float] | None) -> None:
         with self._changed:
