@@ -34,10 +34,15 @@ def test_past_their_own_bound_they_fill_the_prefetch_and_the_rest_stay_in_cloud(
 
 
 def test_with_any_number_of_stuck_handlers_a_conversation_is_served_or_health_fails(cloud, gate):
-    harness = cloud.serve(lambda p: str(p.text == "hi" or gate.wait()), workers=2, cancel_grace=0)
+    def answer(prompt):
+        entered.add(prompt.operation_id)
+        return str(prompt.text == "hi" or gate.wait())
+
+    entered = set()  # it counts as running a little earlier, when a cancel still keeps it out
+    harness = cloud.serve(answer, workers=2, cancel_grace=0)
     for stuck in (1, 2, 3, 4):
         prompt = cloud.prompt("hang")
-        until(lambda: harness.stats()["handlers_running"])
+        until(lambda: harness.stats()["handlers_running"] and prompt.id in entered)  # noqa: B023
         cloud.cancel(prompt)
         until(lambda: harness.stats()["handlers_stuck"] == stuck)  # noqa: B023
         assert harness.stats()["healthy"] == (stuck < 4)
