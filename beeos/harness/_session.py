@@ -152,13 +152,15 @@ class Session:
 
     def serve(self) -> None:
         """Block until it has stopped. With no workers, run its handlers meanwhile."""
+        if self._lending is None:
+            self.join()
+            return
         try:
             with contextlib.suppress(KeyboardInterrupt):  # from `on_signal`
-                while self._lending and not self._stopping:
+                while not self._stopping:
                     self._lending.lend(None)
         finally:
-            if self._lending:  # a handler may have called sys.exit()
-                self.ask_to_stop()
+            self.ask_to_stop()  # a handler may have called sys.exit()
             self.join()
 
     def join(self) -> None:
