@@ -61,7 +61,7 @@ def is_dialling(harness: Harness) -> bool:
 
 
 def grant_of(call: Call) -> str | None:
-    return core_of(call).call.get("executionGrant")
+    return core_of(call).grant
 
 
 def observe(

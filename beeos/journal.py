@@ -75,7 +75,6 @@ class Journal:
 
     def __init__(self, folder: Path | None) -> None:
         self._where = str(folder / FILE_NAME) if folder else ":memory:"
-        self.is_on_disk = folder is not None
         self._keep = _KEEP_ON_DISK if folder else _KEEP_IN_MEMORY
         self._lock = threading.Lock()
         self._folder = folder  # None in memory, and once it is closed

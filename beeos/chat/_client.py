@@ -142,7 +142,8 @@ class Client(HttpClient):
             return page
 
         self._history.read(fetch, conversation_id, _assumed.row_id(call), 0, to_end=True)
-        return any((None, target) in _assumed.cancel_names(call) for target in targets)
+        names = _assumed.cancel_names(call)
+        return any((None, target) in names for target in targets)
 
     def request(self, message: Message) -> Request | None:
         """Read a realtime message as another agent's request, which waits for Cloud's history.

@@ -75,8 +75,7 @@ class Call(Face[Report]):
     @property
     def files(self) -> OperationFiles:
         """This operation's inputs, outputs and resources, with its grant."""
-        grant = self._core.call.get("executionGrant")
-        return self.gateway.operation(self.operation_id, grant=grant)
+        return self.gateway.operation(self.operation_id, grant=self._core.grant)
 
     def progress(
         self, phase: str, current: float | None = None, total: float | None = None

@@ -72,8 +72,9 @@ class Dispatcher:
                 return
             call, fault = error.call, error
         if "prompt" in call:  # its row looks like a request, and may have been taken for one
-            self.prompt_rows.append(_assumed.row_id(call))
-            mistaken = self._roster.find(_assumed.row_id(call))
+            row_id = _assumed.row_id(call)
+            self.prompt_rows.append(row_id)
+            mistaken = self._roster.find(row_id)
             if mistaken and mistaken.report.is_request:
                 mistaken.interrupt(_assumed.success(None))
         self.dispatch(ticket, call, kind_of(call), self._setup.handlers.get(call["method"]), fault)
@@ -149,7 +150,7 @@ class Dispatcher:
             self.lacks_keys, self._key_delays = False, RECONNECT.delays()
 
     def _route_by_grant(self, operation: Operation, handler: Handler | None) -> None:
-        grant = operation.report.call.get("executionGrant") if self._grants != "off" else None
+        grant = operation.report.grant if self._grants != "off" else None
         kid, until = key_id(grant) if grant else None, steady() + MAX_WAIT
         if kid is None or self._keys.cached(kid):
             self._admit(operation, handler, grant, until)

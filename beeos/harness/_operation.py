@@ -172,7 +172,8 @@ class Operation:
             return
         if not self.is_untaken:
             self._log.warning("cut short by the stop")
-        if self.report.is_request and not (self.is_untaken and self._services.journal.is_on_disk):
+        is_kept = self.is_untaken and self._services.settings.journal == "disk"
+        if self.report.is_request and not is_kept:
             self.fail("OUTCOME_UNKNOWN", "the agent has stopped")
         elif self.phase is Phase.RUNNING and not self._is_idempotent:
             self.interrupt(_assumed.unknown(self.id))

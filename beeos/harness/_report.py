@@ -20,7 +20,7 @@ import enum
 import logging
 import threading
 from collections import deque
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Callable, Iterator, TypeVar
 
 from .. import chat, delivery
@@ -75,7 +75,7 @@ class Report:
         self.fault = fault  # why it cannot run, if its delivery is malformed
         self.id, self.method = call["operationId"], call["method"]
         self.conversation_id, self.deadline = call.get("conversationId"), call.get("deadline")
-        self.row_id, self.cancel_names = _assumed.row_id(call), _assumed.cancel_names(call)
+        self.row_id, self.grant = _assumed.row_id(call), call.get("executionGrant")
         self.log = operation_log(self.id)
         # An earlier delivery may have done some of the work.
         self.seen_before = entry is not None or ticket.delivery["redelivered"]
@@ -92,6 +92,11 @@ class Report:
         self._patient = Scope(ticket, ticket.lost, self.retry, detect_proxies=True)
         self._once = self._patient._replace(retry=ONCE)
         self.chat = chat.Client(services.transport, self._once)
+
+    @cached_property
+    def cancel_names(self) -> set[tuple[str | None, str | None]]:
+        """Only prompts and requests are asked for these."""
+        return _assumed.cancel_names(self.call)
 
     def open(self, idempotent: bool, cancelled: WatchedEvent) -> JsonObject | None:
         """Announce the work. Gives a response, or raises OperationError, if it must not run."""

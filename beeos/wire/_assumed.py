@@ -138,7 +138,7 @@ def _prompt(call: Invocation) -> InvocationPrompt:
     prompt = present(
         text="\n".join(text for text in texts if isinstance(text, str)),
         attachments=[part for part in parts if "blobRef" in part],
-        modelOverrideId=chosen_model(params),
+        modelOverrideId=prompt_model(params),
         taskRequestMessageId=_id(params.get("taskRequestMessageId")) or "",
         replyMessageId=params["replyMessageId"],
         run={
@@ -247,7 +247,7 @@ def _context(record: JsonObject) -> JsonObject:
     return as_object(as_object(record.get("command")).get("context"))
 
 
-def chosen_model(params: JsonObject) -> str | None:
+def prompt_model(params: JsonObject) -> str | None:
     model = params.get("modelOverrideId")
     return model if model and isinstance(model, str) else None
 
@@ -267,12 +267,12 @@ def _model_defaults(model_id: str) -> JsonObject:
 
 
 def model_chosen(params: JsonObject) -> JsonObject:
-    return {"modelOverrideId": chosen_model(params)}
+    return {"modelOverrideId": prompt_model(params)}
 
 
 def model_asked_for(call: Invocation) -> str | None:
     """None for the default model, and for a method that chooses none."""
-    return chosen_model(call["params"]) if call["method"] in (PROMPT, "session/set_model") else None
+    return prompt_model(call["params"]) if call["method"] in (PROMPT, "session/set_model") else None
 
 
 def cancel_target(params: JsonObject) -> Any:
