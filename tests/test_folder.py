@@ -1,6 +1,5 @@
 """The state folder, when it is copied, forked over, deleted or replaced under a live harness."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -83,14 +82,19 @@ def test_a_lost_folder_is_noticed_and_written_again(cloud, tmp_path, caplog, how
     shutil.copytree(cloud.state_dir, tmp_path / "old")
     (tmp_path / "old" / IDENTITY).write_text("{")
     first, store = cloud.prompt("one").wait(), harness.lease.current().journal_store_id
-    if how == "emptied of its identity":
-        (cloud.state_dir / IDENTITY).unlink()
-    else:
-        os.rename(cloud.state_dir, tmp_path / "gone")
-        shutil.rmtree(tmp_path / "gone")
+    chores = session(harness)._keeper.chores
+
+    def lose():
+        chores.remove(lose)
+        if how == "emptied of its identity":
+            (cloud.state_dir / IDENTITY).unlink()
+        else:
+            shutil.rmtree(cloud.state_dir)
         if how == "replaced":
-            with contextlib.suppress(shutil.Error):  # the harness may be writing it again already
-                shutil.copytree(tmp_path / "old", cloud.state_dir, dirs_exist_ok=True)
+            os.rename(tmp_path / "old", cloud.state_dir)
+
+    # On the thread that restores the folder, which so cannot make a new one between two steps.
+    chores.insert(0, lose)
     until(lambda: "the identity in" in caplog.text)
     beats = len(cloud.requests("runtimeHeartbeat"))
     cloud.wait_until(lambda: len(cloud.requests("runtimeHeartbeat")) > beats + 1)
