@@ -320,7 +320,8 @@ def answer(prompt):
             os.waitpid(pid, 0)
     signal.signal(signal.SIGABRT, signal.SIG_DFL)
     yield db.execute("select upper(?)", (prompt.text,)).fetchone()[0]
-    time.sleep(600 * (prompt.text == "hang"))
+    while prompt.text == "hang":
+        time.sleep(0.1)  # in steps, as Python sleeps through a signal that comes just before one
 """
 
 
@@ -340,6 +341,26 @@ def test_the_runner_uses_its_main_thread_and_a_stop_takes_it_back(
         next(line for line in process.stderr if "stopping" in line)
         process.terminate()
     assert process.wait(PATIENCE) == 0 and hung.outcome == "outcome_unknown"
+
+
+LONG_WAIT = """
+import os, signal, threading, time
+from beeos._runtime.host import press_ctrl_c
+
+def keep_pressing():
+    while True:
+        time.sleep(0.1)
+        press_ctrl_c()
+
+signal.signal(signal.SIGINT, lambda *_: os._exit(7))
+threading.Thread(target=keep_pressing, daemon=True).start()
+time.sleep(600)
+"""
+
+
+@posix_only("a signal that ends a wait")
+def test_the_interrupt_after_a_drain_ends_a_long_wait(spawn):
+    assert spawn("-c", LONG_WAIT, program=[sys.executable]).wait(PATIENCE) == 7
 
 
 def test_the_chat_command_uses_its_main_thread(tmp_path):
