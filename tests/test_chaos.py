@@ -1,13 +1,16 @@
 """A short run of `make chaos`, and the proof that its checker can fail."""
 
+import contextlib
 import os
+import random
 import subprocess
 import sys
 
 import pytest
 
+from chaos.stops import Stops
 from chaos.usage import Usage
-from support import SOURCES, posix_only
+from support import PATIENCE, SOURCES, posix_only
 
 pytestmark = posix_only("SIGTERM")
 
@@ -34,6 +37,29 @@ def test_the_guarantees_hold_on_the_main_thread():
     only = ["--hardship", "Stop in a drain", "--hardship", "failing conversation"]
     done = chaos("--workers", "0", "--operations", "400", *only)
     assert done.returncode == 0 and "kill -9" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.cloud(redelivery_after=3)
+def test_a_stop_is_staged_on_one_thread_though_its_first_read_is_lost(cloud):
+    def endless(prompt):
+        yield "."
+        prompt.cancelled.wait(3 * PATIENCE)
+
+    lost = cloud.inject("runtimeDeliveriesRead", drop=True, after_commit=True)
+    cloud.serve(endless, workers=1, renew_interval=0.1)
+    cloud.wait_until(lambda: lost.hits)
+    sent, send = [], cloud.prompt
+
+    def send_alone(*args, **options):  # so that no two share a read
+        prompt = send(*args, **options)
+        cloud.wait_until(lambda: prompt._ledger.handed_out)
+        return prompt
+
+    cloud.prompt = send_alone
+    Stops(cloud, sent, PATIENCE, random.Random(1), workers=1).stage(
+        contextlib.nullcontext, PATIENCE
+    )
+    assert [each.outcome for each in sent] == ["cancelled"] * 3
 
 
 def test_the_checker_notices_a_missed_stop(tmp_path):

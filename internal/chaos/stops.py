@@ -65,10 +65,10 @@ class Stops:
 
         The storm rests meanwhile, since a lost lease would end the replies without any Stop.
         """
-        running, ahead = self.long_prompt(), self.long_prompt()
+        running = self._running_prompt(patience)
+        ahead = self.long_prompt() if self._has_one_thread else self._running_prompt(patience)
         waiting = self.long_prompt(ahead.params["conversationId"])
-        first = [running] if self._has_one_thread else [running, ahead]
-        self._cloud.wait_until(lambda: all(each.text or each.response for each in first), patience)
+        self._cloud.wait_until(lambda: waiting._ledger.handed_out, patience)
         with contextlib.suppress(TimeoutError):  # a gap is best cut in a socket that is up
             self._cloud.wait_until(lambda: self._cloud._realtime.connections, _GAP_SECONDS)
         with trouble():
@@ -78,6 +78,12 @@ class Stops:
         self._cloud.wait_until(
             lambda: all(each.response for each in (running, ahead, waiting)), patience
         )
+
+    def _running_prompt(self, patience: float) -> Operation:
+        """Nothing is sent until it runs. If its read were lost, a later one would overtake it."""
+        prompt = self.long_prompt()
+        self._cloud.wait_until(lambda: prompt.text or prompt.response, patience)
+        return prompt
 
     def _press(self, *prompts: Operation) -> None:
         for prompt in prompts:
