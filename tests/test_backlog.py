@@ -8,7 +8,13 @@ import pytest
 
 from support import RENEW
 
-AGENT = "import threading\ndef answer(prompt): threading.Event().wait()"
+# A start that counted as slow would make room for one more delivery.
+AGENT = """
+import threading
+from beeos._runtime import scheduler
+scheduler.SLOW_AFTER = 600
+def answer(prompt): threading.Event().wait()
+"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
