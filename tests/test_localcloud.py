@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from beeos import delivery, gateway, load_key
+from beeos import delivery, gateway, load_key, realtime
 from beeos.errors import ApiError
 from beeos.wire._signing import signed_headers
 from beeos_localcloud import _grants
@@ -110,3 +110,15 @@ def test_a_socket_is_refused_as_often_as_asked(cloud):
 
     cloud.refuse_socket("realtime", 3507, times=2)
     assert [close_code() for _ in range(3)] == [3507, 3507, 3501]  # the last is for the bad frame
+
+
+def test_serve_waits_for_a_slow_socket_so_that_a_request_is_heard(cloud, harness, monkeypatch):
+    def dial_slowly(self, dial=realtime._Loop._target):
+        time.sleep(2.5)
+        return dial(self)
+
+    monkeypatch.setattr(realtime._Loop, "_target", dial_slowly)
+    harness.on_request(lambda request: request.text)
+    cloud.serve(harness)
+    asked = cloud.ask("hi")
+    assert cloud.wait_until(lambda: cloud.answers(asked))[0]["content"]["text"] == "hi"

@@ -12,8 +12,11 @@ from typing import Any, Callable, Iterator, cast
 from beeos import Harness, backoff, keygen
 from harness_runner._target import load_target, sdk_of
 
-from ._cloud import DECLARATION_COMES_WITHIN, LocalCloud
+from ._cloud import LocalCloud
 from ._optional import has_sockets
+
+_PATIENCE = 20  # seconds for each step of a harness's start, which a busy machine draws out
+_BEHIND_A_FAULT = 3  # seconds for a step that the test may mean to fail
 
 
 class Testbed(LocalCloud):
@@ -64,12 +67,12 @@ class Testbed(LocalCloud):
         with _having_an_agent():
             harness.start()
         self._harnesses.callback(harness.stop)
-        harness.lease.wait(20)
+        harness.lease.wait(_PATIENCE)
         if chosen.agents or chosen.agent_sync is not None:
             self._wait_for_sync(began)
         if sdk_of(harness).is_dialling(harness) and has_sockets():
             with contextlib.suppress(Exception):  # so that a Stop pressed at once is heard
-                harness.realtime.wait(2)
+                harness.realtime.wait(self._patience_for("runtimeRealtimeTokenCreate"))
         return harness
 
     def _wait_for_sync(self, since: float) -> None:
@@ -79,7 +82,11 @@ class Testbed(LocalCloud):
             return any(each.status and each.at >= since for each in self.requests("agentSync"))
 
         with contextlib.suppress(TimeoutError):
-            self.wait_until(is_answered, DECLARATION_COMES_WITHIN)
+            self.wait_until(is_answered, self._patience_for("agentSync"))
+
+    def _patience_for(self, operation: str) -> float:
+        has_fault = any(each.operation in ("*", operation) for each in self._router.faults)
+        return _BEHIND_A_FAULT if has_fault else _PATIENCE
 
     def stop(self) -> None:
         try:
