@@ -134,9 +134,10 @@ def test_a_silent_worker_is_waited_for_and_a_dead_one_is_not(cloud, bot, start_w
 
 
 def test_without_a_worker_the_reply_fails_and_everything_expires(cloud, bot):
-    bot.START_WITHIN = 0.5
-    prompt = cloud.prompt("hello")
+    waiting = cloud.prompt("hello")
     until(lambda: bot.redis.llen(bot.QUEUE))
     until(lambda: not lasting_keys(bot) and bot.redis.keys("beeos:job:*"))  # should the harness die
-    assert "No worker took the prompt" in str(prompt.wait().response)
+    cloud.cancel(waiting)
+    bot.START_WITHIN = 0.5
+    assert "No worker took the prompt" in str(cloud.prompt("hello").wait().response)
     assert bot.redis.keys("beeos:*") == [bot.QUEUE.encode()] and not lasting_keys(bot)

@@ -74,7 +74,7 @@ def test_a_wrapper_can_refuse_and_sees_a_failure(cloud, harness):
     assert (codes, seen) == (["UNAUTHORIZED_TARGET", "RUNTIME_EXECUTION_FAILED"], [("known",)])
 
 
-@pytest.mark.cloud(lease_ttl=2, clock_offset=600)
+@pytest.mark.cloud(clock_offset=600)
 @pytest.mark.parametrize("reason", ["user", "deadline", "lease", "shutdown", "idempotent"])
 def test_a_handler_learns_why_it_is_cancelled_and_by_when(cloud, reason):
     seen = []

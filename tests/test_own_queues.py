@@ -178,7 +178,9 @@ def test_a_canvas_passes_one_that_has_filled_the_queue(cloud, transport, leases,
 
 
 @posix_only("relay")
-def test_one_conversations_failing_sends_block_no_other_and_no_status(cloud):
+def test_one_conversations_failing_sends_block_no_other_and_no_status(cloud, monkeypatch):
+    monkeypatch.setattr(_relay, "_READ_WITHIN", PATIENCE)
+    monkeypatch.setattr(_relay, "_SEND_WITHIN", 3 * PATIENCE)  # so that none gives up meanwhile
     cloud.serve(lambda prompt: "hi", relay=True)
     cloud.prompt("hello", conversation_id="broken").wait()
     fault = cloud.inject("*", status=503, times=10**6, when=lambda each: b"doomed" in each.body)
