@@ -218,6 +218,23 @@ def test_a_lease_that_ran_out_during_suspend_is_not_used(leases, monkeypatch):
         leases.current()
 
 
+def test_a_lease_thread_that_outlasts_its_stop_leaves_no_thread(new_leases, gate, monkeypatch):
+    monkeypatch.setattr(_keeper, "join", lambda *_: None)
+    client, stopper, is_stuck = new_leases(), threading.current_thread(), threading.Event()
+
+    def stick():
+        if threading.current_thread() is not stopper:
+            is_stuck.set()
+            gate.wait(PATIENCE)
+
+    client._core.watchers.append(stick)
+    client.start()
+    assert is_stuck.wait(PATIENCE)
+    client.stop()
+    gate.set()
+    until(lambda: not [each for each in threading.enumerate() if each.name.startswith("beeos")])
+
+
 def test_starvation_and_recovery_are_reported(cloud, new_leases):
     outage, seen = cloud.inject(REGISTER, status=503, times=10_000), queue.Queue()
     client = new_leases(starvation_after=0.1)

@@ -190,6 +190,7 @@ class Keeper:
             with self._changed:
                 if stop is self._stop or self._stop.is_set() or self._mode is Mode.BY_HAND:
                     self._thread = None
+                    self._upkeep.join(0)  # `stop` may have given up on us before our last chores
                     return
                 stop = self._stop
             self._keep(stop)
