@@ -10,7 +10,7 @@ from beeos import Harness, Transport, lease, load_key
 from beeos.harness import _settings
 from beeos.lease import _identity
 from beeos_localcloud._testbed import Testbed
-from support import IS_POSIX, PATIENCE, QUICK, RUNNER, SOURCES, until
+from support import IS_POSIX, PATIENCE, QUICK, RUNNER, SOURCES, session, until
 
 pytest_plugins = ["beeos_localcloud.plugin", "pytester"]
 SETTINGS = ("BEEOS_", "BRIDGE_", "AGENT_GATEWAY", "OPENCODE_", "INITIAL_AGENT_MODE")
@@ -42,12 +42,24 @@ def stack():
         yield stack
 
 
+class TestbedWithKeys(Testbed):
+    """A prompt that comes before the keys for grants waits for them, and may be overtaken."""
+
+    def serve(self, agent, **settings):
+        harness = super().serve(agent, **settings)
+        dispatcher = session(harness)._dispatcher
+        may_fail = any(each.operation in ("*", "grantKeys") for each in self._router.faults)
+        if dispatcher._grants != "off" and not may_fail:
+            until(lambda: dispatcher._keys._fetched or dispatcher.lacks_keys)
+        return harness
+
+
 @pytest.fixture
 def cloud(request, stack, tmp_path):
     """A local cloud. Options come from the mark `@pytest.mark.cloud(lease_ttl=1)`."""
     mark = request.node.get_closest_marker("cloud")
     options = {"redelivery_after": 60, **(mark.kwargs if mark else {})}
-    return stack.enter_context(Testbed(tmp_path / "cloud", **options))
+    return stack.enter_context(TestbedWithKeys(tmp_path / "cloud", **options))
 
 
 @pytest.fixture

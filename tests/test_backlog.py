@@ -27,7 +27,7 @@ def test_50000_queued_cost_what_5000_do(cloud, spawn, tmp_path):
     for queued in (5_000, 50_000):
         while len(cloud._operations.pending) < queued:
             cloud.duplicate(prompts[-1])
-        cloud.wait_until(lambda: all(prompt.messages for prompt in prompts[:8]))
+        cloud.wait_until(lambda: sum(bool(prompt.messages) for prompt in prompts) == 8)
         enough = len(cloud.requests(RENEW)) + 10
         cloud.wait_until(lambda: len(cloud.requests(RENEW)) > enough)  # noqa: B023
         status = Path(f"/proc/{process.pid}/status").read_text()
