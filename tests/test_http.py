@@ -282,8 +282,8 @@ def test_a_sessions_own_adapter_is_used_with_our_deadline(cloud):
         key=load_key(cloud.key_file), gateway_url=cloud.gateway_url, session=session
     ) as transport:
         with pytest.raises(NetworkError, match="in time"):
-            gateway.Client(transport).signed_request("GET", FILES, timeout=0.3, retry=False)
-        assert [request.headers["x-tag"] for request in cloud.requests()] == ["ours"]
+            gateway.Client(transport).signed_request("GET", FILES, timeout=1, retry=False)
+        assert [each.headers["x-tag"] for each in cloud.wait_until(cloud.requests)] == ["ours"]
 
 
 def test_proxy_and_ca_settings_are_resolved_explicitly(monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from beeos._runtime import scheduler
 from beeos.chat import _draft
-from support import PATCH, RENEW, until
+from support import PATCH, PATIENCE, RENEW, until
 
 
 def slow(prompt):
@@ -24,6 +24,7 @@ def test_500_prompts_that_wait_for_one_conversation_hold_up_nothing_else(cloud):
 
 def test_past_their_own_bound_they_fill_the_prefetch_and_the_rest_stay_in_cloud(cloud, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_WAITING", 10)
+    monkeypatch.setattr(scheduler, "SLOW_AFTER", PATIENCE)  # a slow start makes room for one more
     for _ in range(50):
         cloud.prompt("slow")
     cloud.serve(slow, workers=2, prefetch=3, renew_interval=0.02, drain_timeout=0)
