@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 
 import pytest
+import requests
 
 from beeos import backoff, canvas, realtime, terminal
 from beeos._net import socket_loop
@@ -46,7 +47,8 @@ def resources():
 
 @posix_only("/dev/fd")
 def test_200_drops_leave_nothing_behind(cloud, transport, client, kind):
-    cloud._sockets.url  # noqa: B018 - starts the server, so that its descriptors are counted
+    # Once the server has answered, it has all its descriptors, and they are counted.
+    requests.get(cloud._sockets.url.replace("ws", "http"), timeout=PATIENCE)
     transport.close()
     until(lambda: not cloud._servers[0]._connections)
     until(lambda: "beeos-upkeep-1" in resources()[1])  # the lease starts it a moment late
