@@ -48,8 +48,7 @@ class TestbedWithKeys(Testbed):
     def serve(self, agent, **settings):
         harness = super().serve(agent, **settings)
         dispatcher = session(harness)._dispatcher
-        may_fail = any(each.operation in ("*", "grantKeys") for each in self._router.faults)
-        if dispatcher._grants != "off" and not may_fail:
+        if dispatcher._grants != "off" and not self._has_fault("grantKeys"):
             until(lambda: dispatcher._keys._fetched or dispatcher.lacks_keys)
         return harness
 

@@ -85,8 +85,10 @@ class Testbed(LocalCloud):
             self.wait_until(is_answered, self._patience_for("agentSync"))
 
     def _patience_for(self, operation: str) -> float:
-        has_fault = any(each.operation in ("*", operation) for each in self._router.faults)
-        return _BEHIND_A_FAULT if has_fault else _PATIENCE
+        return _BEHIND_A_FAULT if self._has_fault(operation) else _PATIENCE
+
+    def _has_fault(self, operation: str) -> bool:
+        return any(each.operation in ("*", operation) for each in self._router.faults)
 
     def stop(self) -> None:
         try:
