@@ -10,7 +10,7 @@ import pytest
 
 from chaos.stops import Stops
 from chaos.usage import Usage
-from support import PATIENCE, SOURCES, posix_only
+from support import PATIENCE, READ, SOURCES, posix_only
 
 pytestmark = posix_only("SIGTERM")
 
@@ -45,7 +45,7 @@ def test_a_stop_is_staged_on_one_thread_though_its_first_read_is_lost(cloud):
         yield "."
         prompt.cancelled.wait(3 * PATIENCE)
 
-    lost = cloud.inject("runtimeDeliveriesRead", drop=True, after_commit=True)
+    lost = cloud.inject(READ, drop=True, after_commit=True)
     cloud.serve(endless, workers=1, renew_interval=0.1)
     cloud.wait_until(lambda: lost.hits)
     sent, send = [], cloud.prompt
