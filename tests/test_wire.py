@@ -94,7 +94,7 @@ def test_json_round_trips():
     rng = random.Random(1)
     for _ in range(1000):
         value = random_json(rng)
-        assert _json.decode(_json.encode(value)) == value
+        assert _json.decode(_json.json_text(value)) == value
 
 
 def test_exact_json_keeps_every_digit():

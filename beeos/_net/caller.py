@@ -25,7 +25,7 @@ from ..backoff import BackoffPolicy
 from ..errors import BeeOSError, ConfigError, LeaseLost, NetworkError
 from ..wire._answers import Lease
 from ..wire._assumed import LEASE_REFUSED, is_clouds_answer, is_clouds_refusal, is_page
-from ..wire._json import encode
+from ..wire._json import encode, storable
 from ..wire._redact import secrets_in
 from ..wire._routes import ROUTES, Route
 from ..wire._signing import signed_headers
@@ -289,9 +289,11 @@ def granted(grant: str | None) -> dict[str, str]:
 def _query_string(query: Mapping[str, Any] | None) -> str:
     if not query:
         return ""
-    pairs = [
-        (name, str(value).lower() if isinstance(value, bool) else value)
-        for name, value in query.items()
-        if value is not None
-    ]
+    pairs = [(name, _query_value(value)) for name, value in query.items() if value is not None]
     return "?" + urlencode(pairs, doseq=True, errors="replace") if pairs else ""
+
+
+def _query_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return storable(value) if isinstance(value, str) else value

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import LimitError
 from ..wire._assumed import Ending, check_part
-from ..wire._json import MARK, as_object, clip_json, clip_text, decode, encode, text_size, utf8
+from ..wire._json import MARK, as_object, clip_json, clip_text, decode, encode, storable, text_size
 from ..wire._types import JsonObject, Message, MessagePatch, Part
 
 MAX_REPLY = 16 << 20  # bytes of text and parts
@@ -30,7 +30,7 @@ class Mark(NamedTuple):
 
 class Draft:
     def __init__(self, row: Message | None) -> None:
-        self.body = bytearray(utf8(str(row.get("body", ""))) if row else b"")
+        self.body = bytearray(storable(str(row.get("body", ""))) if row else b"")
         self.sent: int | None = len(self.body)  # bytes that Cloud has; None if unknown
         self.parts = PartList()
         self._text, self._thinking = _Joiner(), _Joiner()
@@ -96,7 +96,7 @@ class Draft:
         return self.parts.put(data, index)
 
     def finish(self, ending: Ending) -> None:
-        self.body += utf8(self._text.half)
+        self.body += storable(self._text.half)
         self._text = _Joiner()
         if ending.state in ("cancelled", "failed"):
             self.parts.interrupt_tools()
@@ -179,7 +179,7 @@ class Draft:
 
     def restore(self, saved: JsonObject) -> None:
         if "body" in saved:
-            self._set_body(utf8(saved["body"]))  # it was accepted once, so no limit applies
+            self._set_body(storable(saved["body"]))  # it was accepted once, so no limit applies
             if saved["parts"]:
                 self.parts.restore(saved["parts"], saved["keptParts"])
 
@@ -198,7 +198,7 @@ class Draft:
 
     def _shrink(self, patch: MessagePatch) -> bool:
         """Make the next patches smaller than one that was too large. False if none can be."""
-        size = len(utf8(patch.get("body", patch.get("body_append", ""))))
+        size = len(storable(patch.get("body", patch.get("body_append", ""))))
         can_be_split = size > _LEAST_PATCH or ("parts" in patch and len(patch) > 1)
         if self._room <= _LEAST_PATCH or not can_be_split:
             return False
@@ -226,7 +226,7 @@ class _Joiner:
         text, self.half = self.half + text, ""
         if "\ud800" <= text[-1:] <= "\udbff":
             text, self.half = text[:-1], text[-1]
-        return utf8(text)
+        return storable(text)
 
 
 # A reply's typed parts. Cloud replaces them whole, so large ones are sent less often.

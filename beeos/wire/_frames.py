@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from ..errors import BeeOSError, ConfigError, LimitError, ProtocolError
 from ..keys import Key
 from ._answers import Lease, present_fields
-from ._json import as_object, decode, encode, present, utf8
+from ._json import as_object, decode, encode, json_text, present, utf8
 from ._signing import b64
 from ._types import TerminalFrame
 
@@ -178,7 +178,7 @@ def outbound_frame(frame: TerminalFrame) -> bytes:
     needed = "protocolVersion", "clientId", "terminalId", "sequence", *_OUTBOUND[kind]
     if missing := [name for name in needed if name not in fields]:
         raise ConfigError(f"a {kind} frame needs {', '.join(missing)}")
-    data = encode({**fields, "sequence": str(fields["sequence"])})
+    data = _with_every_character({**fields, "sequence": str(fields["sequence"])})
     if len(data) > _MAX_FRAME:
         raise LimitError("a frame holds at most 1 MiB")
     return data
@@ -189,7 +189,12 @@ def terminal_frame(
 ) -> str:
     head = {"type": f"terminal.{kind}", "protocolVersion": 1, "clientId": client_id}
     head.update(terminalId=terminal_id, sequence=str(sequence))
-    return encode({**head, **present(**fields)}).decode()
+    return _with_every_character({**head, **present(**fields)}).decode()
+
+
+def _with_every_character(frame: dict[str, Any]) -> bytes:
+    """A terminal's data are relayed and not stored, and U+0000 is one of its control codes."""
+    return utf8(json_text(frame))
 
 
 def _checked(frame: Frame, fields: dict[str, Any]) -> Frame:

@@ -22,6 +22,7 @@ WRAPPED_DEPTH = MAX_DEPTH + 10  # of a record or a frame that holds JSON of the 
 _T = TypeVar("_T")
 _compact = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
+_NUL_ESCAPE = re.compile(r"(\\\\)|\\u0000")  # or an escaped backslash, which could fake one
 _TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} levels deep"
 
 
@@ -33,7 +34,20 @@ def utf8(text: str) -> bytes:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
+def storable(text: str) -> bytes:
+    """Text as Cloud can keep it: its database refuses U+0000, which becomes U+FFFD too."""
+    return utf8(text.replace("\0", "\ufffd"))
+
+
 def encode(value: object, depth: int = MAX_DEPTH) -> bytes:
+    """JSON whose every key and text is `storable`."""
+    text = json_text(value, depth)
+    if "\\u0000" in text:
+        text = _NUL_ESCAPE.sub(lambda found: found[1] or "\0", text)
+    return storable(text)
+
+
+def json_text(value: object, depth: int = MAX_DEPTH) -> str:
     try:
         try:
             text = _compact(value)
@@ -45,7 +59,7 @@ def encode(value: object, depth: int = MAX_DEPTH) -> bytes:
         raise ConfigError(f"not JSON: {error}") from None
     if text.count("[") + text.count("{") > depth:
         check_depth(value, depth)
-    return utf8(text)
+    return text
 
 
 def decode(data: bytes | str, *, exact: bool = False) -> Any:

@@ -76,6 +76,8 @@ class Router:
             self._auth.check_request(request.method, path, request.body, request.headers)
         elif kind == "lease":
             request.lease = self._leases.holder(credential if scheme == "Bearer" else None)
+        if "%00" in request.target or _holds_nul(request.body):
+            raise Refusal(400, "invalid_argument", "U+0000 cannot be stored")
         return request
 
     def _answer(self, request: Request, act: Callable[[], Any]) -> Answer:
@@ -93,6 +95,10 @@ class Router:
             if request.service != "storage":
                 self.world.changed.notify_all()
         return encoded
+
+
+def _holds_nul(json: bytes) -> bool:
+    return b"\\u0000" in json.replace(b"\\\\", b"")
 
 
 def _no_route() -> None:
