@@ -13,7 +13,7 @@ from beeos import gateway
 from beeos._net.caller import Caller, Scope
 from beeos._runtime import core_of
 from beeos.errors import ConfigError, NetworkError, ProtocolError
-from beeos.gateway._files import Expected, download_url
+from beeos.gateway._transfer import Expected, download_url
 
 PAGE = b"<html>Sign in</html>"
 

@@ -55,7 +55,7 @@ from ._draft import Draft
 from ._tool import Tool
 
 if TYPE_CHECKING:
-    from ..gateway._files import Source
+    from ..gateway._transfer import Source
 
 log = logging.getLogger("beeos.chat")
 

@@ -26,7 +26,7 @@ from ..wire._types import CancelReason, JsonObject, Message
 
 if TYPE_CHECKING:
     from ..gateway import Client as GatewayClient
-    from ..gateway._files import Progress
+    from ..gateway._transfer import Progress
 
 
 MAX_READ = 32 << 20
@@ -56,7 +56,7 @@ class Attachment(Dict[str, Any]):
         stated = _turns.file_type(self) or _turns.file_type(self._details())
         if stated:
             return stated
-        from ..gateway._files import guess_type
+        from ..gateway._transfer import guess_type
 
         return guess_type(self.name)
 
@@ -95,7 +95,8 @@ class Attachment(Dict[str, Any]):
         return self._resolved
 
     def _download(self, file: IO[bytes], progress: Progress | None) -> None:
-        from ..gateway._files import TIMEOUT, Expected, Files, download_url
+        from ..gateway._files import Files
+        from ..gateway._transfer import TIMEOUT, Expected, download_url
 
         if not self._is_url:
             Files(self._caller).download(self._source, file, progress=progress)
