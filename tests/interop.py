@@ -102,7 +102,8 @@ async def use_the_lease(cloud, coordinator, prompt, port, grant):
             await port.history_boundary(ODD, step, {**body, "boundaryToken": token})
 
     files = runtime_plane.RuntimeOperationFiles(lease_http.RuntimeLeaseHttp(cloud.gateway_url))
-    await files.resolve_input(credential(grant), prompt.id, {"fileId": cloud.add_file(b"in", "in")})
+    file_id = prompt.params["parts"][1]["blobRef"].removeprefix("beeos-file://")
+    await files.resolve_input(credential(grant), prompt.id, {"fileIds": [file_id]})
     place = await files.presign_output(
         credential(grant), prompt.id, {"fileName": "out.txt", "mimeType": "text/plain"}
     )
@@ -139,7 +140,7 @@ async def use_the_lease(cloud, coordinator, prompt, port, grant):
 async def use_everything(cloud):
     client, coordinator = await register(cloud)
     port = port_for(cloud, coordinator)
-    prompt = cloud.prompt("hi", conversation_id=ODD)
+    prompt = cloud.prompt("hi", conversation_id=ODD, files={"in.txt": b"in"})
     (item,) = await port.read(max_count=1, block_ms=0)
     await port.renew([item.delivery_id])
     await use_the_gateway(cloud, client, prompt)

@@ -1,5 +1,6 @@
 """One call through a public method for each of the 58 operations, and a stable form of each."""
 
+import io
 import json
 import re
 from types import SimpleNamespace
@@ -37,7 +38,7 @@ def call_everything(cloud, transport, leases):
         gateway=gateway.Client(transport, leases),
         claims=claims.Client(transport, leases),
     )
-    prompt = cloud.prompt("hi", conversation_id=ODD)
+    prompt = cloud.prompt("hi", conversation_id=ODD, files={"in.txt": b"in"})
     (item,) = clients.delivery.read(count=1, block=0)
     for part in (_claims, _chat, _boundary, _operation_files, _gateway, _deliveries):
         part(cloud, clients, prompt, item)
@@ -98,7 +99,7 @@ def _operation_files(cloud, clients, prompt, item):
     files = clients.gateway.operation(prompt.id, grant=item["executionGrant"])
     cloud.add_resource("skill", ODD, b"\x00zip")
     assert files.redeem("skill", ODD, {"digest": "d"}).read() == b"\x00zip"
-    assert files.resolve_input({"fileId": cloud.add_file(b"in", "in.txt")})["size"] == 2
+    assert files.download_attachment(prompt.params["parts"][1]["blobRef"], io.BytesIO()) == 2
     file_id = files.presign_output({"fileName": "out.txt", "mimeType": "text/plain"})["fileId"]
     cloud._files.path(file_id).write_bytes(b"out")
     assert files.confirm_output({"fileId": file_id})["size"] == 3

@@ -13,7 +13,8 @@ from beeos import gateway
 from beeos._net.caller import Caller, Scope
 from beeos._runtime import core_of
 from beeos.errors import ConfigError, NetworkError, ProtocolError
-from beeos.gateway._transfer import Expected, download_url
+from beeos.gateway._transfer import download
+from beeos.wire._turns import Link
 
 PAGE = b"<html>Sign in</html>"
 
@@ -43,8 +44,8 @@ def fetch(stack, transport):
         script[:], file = answers, io.BytesIO()
         url = f"http://127.0.0.1:{server.server_address[1]}/{name}"
         destination = SimpleNamespace(write=file.write) if pipe else file
-        expected = Expected(size, "image/png") if size else None
-        download_url(Caller(core_of(transport), Scope(None)), url, destination, None, 5, expected)
+        link = Link(url, mime_type="image/png", size=size) if size else Link(url)
+        download(Caller(core_of(transport), Scope(None)), lambda: link, destination, None, 5)
         return file.getvalue()
 
     return fetch

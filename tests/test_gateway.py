@@ -109,12 +109,13 @@ def test_a_handler_reaches_its_files_with_the_grant(cloud, harness):
     @harness.on("skills/install")
     def install(call):
         copy = io.BytesIO()
-        call.files.download_input(call.files.resolve_input(call.params)["downloadUrl"], copy)
+        (found,) = call.files.resolve_input(call.params)["files"]
+        call.files.download_input(found["downloadUrl"], copy)
         return [copy.getvalue().decode(), call.files.redeem("mcp", "ref", {}).json()]
 
     cloud.add_resource("mcp", "ref", {"url": "u"})
     cloud.serve(harness)
-    call = cloud.call("skills/install", {"fileId": cloud.add_file(b"input", "f")})
+    call = cloud.call("skills/install", {"fileIds": [cloud.add_file(b"input", "f")]})
     assert call.wait().result == ["input", {"url": "u"}]
 
 

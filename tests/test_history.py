@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from beeos.chat import _history, _turn
+from beeos.chat import _history
 from beeos.errors import LimitError, NetworkError
 from beeos.wire import _answers, _turns
 from support import PATIENCE, until
@@ -260,11 +260,10 @@ def test_save_stays_in_its_folder_and_overwrites_nothing(prompt_with, tmp_path):
 
 
 def test_read_has_a_cap_and_a_failed_save_leaves_nothing(cloud, prompt_with, monkeypatch, tmp_path):
-    monkeypatch.setattr(_turn, "MAX_READ", 10)
     monkeypatch.setattr("beeos.harness._report._MOST_PATIENCE", 0)
     (file,) = prompt_with(files={"big": bytes(11)}).attachments
     with pytest.raises(LimitError, match="use save"):
-        file.read()
+        file.read(10)
     cloud.inject("storageGet", truncate=True)
     with pytest.raises(NetworkError):
         file.save(tmp_path / "inbox")

@@ -23,9 +23,9 @@ def exchange(
     succeeded = isinstance(status, int) and status < 300
     request = shown(sent, secrets, opaque=label in _OPAQUE)
     answer = shown(got, secrets, opaque=label in _OPAQUE and succeeded)
-    log.log(
-        TRACE, "%s %s %s %s -> %s %s", label, scrub(line), redact(headers), request, status, answer
-    )
+    # A storage's own headers may hold keys, under any name.
+    head = list(headers) if label in ("upload", "download") else redact(headers)
+    log.log(TRACE, "%s %s %s %s -> %s %s", label, scrub(line), head, request, status, answer)
 
 
 def frame(socket: str, message: str | bytes) -> None:

@@ -11,7 +11,6 @@ import unicodedata
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Callable, Dict, Iterable, Sequence
-from urllib.parse import unquote, urlsplit
 
 from .._net.caller import Caller, ForeignAnswer, is_temporary
 from .._net.http import Transport
@@ -22,6 +21,7 @@ from ..wire import _turns
 from ..wire._assumed import NO_SUCH_ROUTE
 from ..wire._json import as_object, utf8
 from ..wire._routes import REQUEST
+from ..wire._turns import Link
 from ..wire._types import CancelReason, JsonObject, Message
 
 if TYPE_CHECKING:
@@ -39,34 +39,41 @@ _SHORTEST_STEM = 8  # is kept however deep the folder lies
 class Attachment(Dict[str, Any]):
     """The dict that Cloud sent, with ways to get at its file. They may wait for Cloud."""
 
-    def __init__(self, fields: JsonObject, caller: Caller) -> None:
+    def __init__(
+        self, fields: JsonObject, caller: Caller, operation: tuple[str, str | None] | None = None
+    ) -> None:
+        """`operation` is the id and the grant of the prompt that it came with."""
         super().__init__(fields)
-        self._caller, self._source = caller, _turns.file_source(fields)
-        self._is_url = self._source.lower().startswith(("https://", "http://"))
-        self._resolved: Any = None
+        self._caller, self._operation = caller, operation
+        self._source, self._url = _turns.file_source(fields), _turns.file_url(fields)
+        self._link: Link | None = None  # the latest
+        if self._url:
+            size = fields.get("size") if isinstance(fields.get("size"), int) else None
+            self._link = Link(self._url, _turns.file_name(fields), _turns.file_type(fields), size)
 
     @property
     def name(self) -> str:
         """The file's name, as its sender gave it. Use `save` rather than make a path of it."""
-        return _turns.file_name(self) or _turns.file_name(self._details()) or "attachment"
+        return _turns.file_name(self) or self._details().name or "attachment"
 
     @property
     def mime_type(self) -> str:
         """Such as "image/png"."""
-        stated = _turns.file_type(self) or _turns.file_type(self._details())
+        stated = _turns.file_type(self) or self._details().mime_type
         if stated:
             return stated
         from ..gateway._transfer import guess_type
 
         return guess_type(self.name)
 
-    def read(self) -> bytes:
-        """The file's bytes. Past 32 MiB this raises LimitError: use `save`."""
+    def read(self, limit: int = MAX_READ) -> bytes:
+        """The file's bytes. Past `limit`, which is 32 MiB, this raises LimitError: use `save`."""
 
         def check(done: int, total: int | None) -> None:
-            if max(done, total or 0) > MAX_READ:
-                raise LimitError(f"read() takes at most {MAX_READ >> 20} MiB; use save()")
+            if max(done, total or 0) > limit:
+                raise LimitError(f"read() takes at most {limit:,} bytes; use save()")
 
+        check(0, self._link.size if self._link else None)
         buffer = io.BytesIO()
         self._download(buffer, check)
         return buffer.getvalue()
@@ -85,29 +92,28 @@ class Attachment(Dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # a copy or a pickle is the plain dict
 
-    def _details(self) -> Any:
-        if self._is_url:
-            without_query = self._source.partition("?")[0]
-            return {"name": unquote(without_query.rpartition("/")[2])}
-        from ..gateway._files import Files
+    def _details(self) -> Link:
+        if self._link:
+            return self._link
+        from ..gateway._transfer import transfer
 
-        self._resolved = self._resolved or Files(self._caller).resolve(self._source)
-        return self._resolved
+        return transfer(self._caller, self._locate)
+
+    def _locate(self) -> Link:
+        from ..gateway._files import locate
+
+        if not (self._url and self._link):
+            self._link = locate(self._caller, self._source, self._operation)
+        return self._link
 
     def _download(self, file: IO[bytes], progress: Progress | None) -> None:
-        from ..gateway._files import Files
-        from ..gateway._transfer import TIMEOUT, Expected, download_url
+        from ..gateway._transfer import download
 
-        if not self._is_url:
-            Files(self._caller).download(self._source, file, progress=progress)
-            return
         # A sender chose this URL, and plain http is how the machines around us are reached.
         gateway = self._caller.http.services["gateway"][0]
-        if urlsplit(self._source).scheme == "http" and gateway.startswith("https"):
+        if self._url.lower().startswith("http:") and gateway.startswith("https"):
             raise ProtocolError("an attachment's URL must be https")
-        size = self.get("size")
-        expected = Expected(size if isinstance(size, int) else None, self.mime_type)
-        download_url(self._caller, self._source, file, progress, TIMEOUT, expected)
+        download(self._caller, self._locate, file, progress)
 
 
 def create_file(folder: Path, name: str) -> tuple[Path, IO[bytes]]:

@@ -8,29 +8,27 @@ from typing import Any, Mapping, Sequence, cast
 
 from typing_extensions import Literal
 
-from .._net.caller import Caller, granted
+from .._net.caller import Caller, ForeignAnswer, granted
 from .._net.http import Response
 from ..backoff import ONCE
-from ..errors import ConfigError
+from ..errors import ApiError, ConfigError, ProtocolError
 from ..wire import _turns
 from ..wire._json import as_object, need
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES, split_url
+from ..wire._turns import Link
 from ..wire._types import FileRef, Presign, ResolvedFile, UploadedFile
 from ._transfer import (
     TIMEOUT,
-    Download,
-    Expected,
     Place,
     Progress,
     Source,
     Upload,
-    download_url,
+    download,
     guess_type,
     opened,
     step,
     transfer,
-    whole_or_nothing,
 )
 
 
@@ -50,7 +48,7 @@ class Files(Group):
 
     def resolve(self, file_id: str) -> ResolvedFile:
         """Takes a file id or its beeos-file:// URI."""
-        answer = self._call("agentFileResolve", file_id.replace("beeos-file://", "", 1))
+        answer = self._call("agentFileResolve", _turns.file_id(file_id))
         return cast(ResolvedFile, Secretive(as_object(answer)))
 
     def presign(self, file_name: str, mime_type: str) -> Presign:
@@ -82,7 +80,7 @@ class Files(Group):
             raise ConfigError("bytes, and a file with no name, need a name such as report.csv")
         name = file_name or os.path.basename(os.fsdecode(cast(str, path)))
         kind = mime_type or guess_type(name)
-        once, headers = self._without_retries(), {"Content-Type": kind}
+        once, headers = Files(_without_retries(self._caller)), {"Content-Type": kind}
         do = partial(step, self._caller)
 
         def steps() -> str:
@@ -106,21 +104,8 @@ class Files(Group):
         timeout: float = TIMEOUT,
     ) -> int:
         """Fetch a file, and return its size. A path gets the whole file or is left as it was."""
-
-        def steps() -> int:
-            resolve = partial(self._without_retries().resolve, file_id)
-            found: Any = step(self._caller, "agentFileResolve", resolve)
-            kind = _turns.file_type(found) or guess_type(_turns.file_name(found))
-            url, expected = need(found, "downloadUrl", str), Expected(found.get("size"), kind)
-            return step(self._caller, "download", partial(download.fetch, url, expected))
-
-        with whole_or_nothing(destination) as file:
-            download = Download(self._caller, file, progress, timeout)
-            return transfer(self._caller, steps)
-
-    def _without_retries(self) -> Files:
-        """For the steps of a transfer, which `step` repeats."""
-        return Files(Caller(self._caller.http, self._caller.scope._replace(retry=ONCE)))
+        find = partial(locate, self._caller, file_id)
+        return download(self._caller, find, destination, progress, timeout)
 
 
 class OperationFiles(Group):
@@ -151,7 +136,19 @@ class OperationFiles(Group):
         timeout: float = TIMEOUT,
     ) -> int:
         """Fetch a URL that `resolve_input` gave."""
-        return download_url(self._caller, url, destination, progress, timeout)
+        return download(self._caller, lambda: Link(url), destination, progress, timeout)
+
+    def download_attachment(
+        self,
+        blob_ref: str,
+        destination: Place,
+        *,
+        progress: Progress | None = None,
+        timeout: float = TIMEOUT,
+    ) -> int:
+        """Fetch an attachment of this prompt. A handler has these as `prompt.attachments`."""
+        find = partial(locate, self._caller, blob_ref, (self._id, self._grant))
+        return download(self._caller, find, destination, progress, timeout)
 
     def upload_output(
         self,
@@ -186,3 +183,25 @@ class OperationFiles(Group):
     def _granted(self, operation: str, body: Any) -> Any:
         answer = self._call(operation, self._id, body=body, headers=granted(self._grant))
         return Secretive(answer) if isinstance(answer, dict) else answer
+
+
+def locate(caller: Caller, source: str, operation: tuple[str, str | None] | None = None) -> Link:
+    """Look among the inputs of the operation with this id and grant, then the agent's files."""
+    once, file_id = _without_retries(caller), _turns.file_id(source)
+
+    def attempt() -> Link:
+        if operation:
+            try:
+                inputs = OperationFiles(once, *operation)
+                return _turns.link(inputs.resolve_input({"fileIds": [file_id]}))
+            except (ApiError, ForeignAnswer, ProtocolError) as error:
+                if isinstance(error, ApiError) and error.transient:
+                    raise
+        return _turns.link(Files(once).resolve(file_id))
+
+    return step(caller, "runtimeInputFilesResolve" if operation else "agentFileResolve", attempt)
+
+
+def _without_retries(caller: Caller) -> Caller:
+    """For the steps of a transfer, which `step` repeats."""
+    return Caller(caller.http, caller.scope._replace(retry=ONCE))

@@ -19,7 +19,7 @@ import shutil
 import tempfile
 import uuid
 from functools import partial
-from typing import IO, Any, Callable, Iterable, Iterator, NamedTuple, Optional, TypeVar, Union
+from typing import IO, Any, Callable, Iterable, Iterator, Optional, TypeVar, Union
 
 from .. import backoff
 from .._net.caller import Caller, is_worth_repeating
@@ -32,6 +32,8 @@ from ..errors import ApiError, Cancelled, ConfigError, NetworkError, ProtocolErr
 from ..wire._assumed import is_page
 from ..wire._json import utf8
 from ..wire._routes import split_url
+from ..wire._signing import b64
+from ..wire._turns import Link
 
 Place = Union[str, "os.PathLike[str]", IO[bytes]]
 Source = Union[Place, bytes, IO[str]]
@@ -50,13 +52,6 @@ _TYPES = {".webp": "image/webp", ".md": "text/markdown", ".gz": "application/gzi
 
 class _OwnFault(Exception):
     """Carries a failure of the file or the callback past the code that blames the network."""
-
-
-class Expected(NamedTuple):
-    """What was said of a file before its download."""
-
-    size: object  # None or 0 if nothing was
-    mime_type: str
 
 
 def guess_type(name: str) -> str:
@@ -217,40 +212,43 @@ class Download:
         self._caller, self._file, self._timeout = caller, file, timeout
         self._progress = blocking(progress)
         self._start = file.tell() if hasattr(file, "seekable") and file.seekable() else None
-        self._written = 0
+        self._written, self._hash = 0, hashlib.sha256()
 
-    def fetch(self, url: str, expected: Expected) -> int:
+    def fetch(self, link: Link) -> int:
         """Gives the file's size."""
         try:
-            is_whole = self._get(url, expected)
+            is_whole = self._get(link)
             # A cut looks like this body's end. Without a size, only a second answer can tell.
-            size = expected.size or self._written
-            if not (is_whole or expected.size):
+            size = link.size or self._written
+            if not (is_whole or link.size):
                 self._rewind()
-                is_whole = self._get(url, expected)
+                is_whole = self._get(link)
             if not is_whole and self._written != size:
                 raise NetworkError("download: the answer was cut short", transient=True)
+            _check_is_as_stated(link, self._written, self._hash.digest())
             return self._written
         except BaseException:
             self._rewind()
             raise
 
-    def _get(self, url: str, expected: Expected) -> bool:
+    def _get(self, link: Link) -> bool:
         """Write one answer. False if nothing but the end of the connection marked its end."""
         if self._written:
-            why = "download: it may have been cut short, and the destination cannot be rewound"
+            why = "download: its first try failed, and the destination cannot be rewound"
             raise _OwnFault(ProtocolError(why))
-        headers = {"Accept": "*/*"}
-        with _request(self._caller, "download", "GET", url, headers, None, self._timeout) as answer:
+        self._hash, headers = hashlib.sha256(), {"Accept": "*/*", **link.headers}
+        answer = _request(self._caller, "download", "GET", link.url, headers, None, self._timeout)
+        with answer:
             length, chunks = None if is_packed(answer) else core_of(answer).length, iter(answer)
             head = next(chunks, b"")
             if length is not None:  # before any of it is written, since a pipe cannot go back
-                _check_is_the_file(answer, head, length, expected)
+                _check_is_the_file(answer, head, length, link)
             for chunk in filter(None, itertools.chain([head], chunks)):
                 self._write(chunk)
+                self._hash.update(chunk)
                 if self._progress is not None:
                     self._progress(self._written, length)
-            _check_is_the_file(answer, head, self._written, expected)
+            _check_is_the_file(answer, head, self._written, link)
         is_chunked = "chunked" in answer.headers.get("Transfer-Encoding", "").lower()
         return length is not None or is_chunked or is_packed(answer)
 
@@ -273,13 +271,21 @@ class Download:
                 self._file.truncate()
 
 
-def _check_is_the_file(response: Response, head: bytes, size: int, expected: Expected) -> None:
-    if expected.size:
+def _check_is_as_stated(link: Link, size: int, digest: bytes) -> None:
+    if link.is_exact and link.size not in (None, size):
+        raise ProtocolError(f"download: it has {size} bytes, and Cloud stated {link.size}")
+    if link.sha256 and link.sha256.lower() != digest.hex() and link.sha256 != b64(digest):
+        raise ProtocolError("download: its SHA-256 is not the one that Cloud stated")
+
+
+def _check_is_the_file(response: Response, head: bytes, size: int, link: Link) -> None:
+    if link.size:
         # A wrong size is not enough, since a size that Cloud has wrong must not cost the file.
         is_odd = not head or _begins_as_a_page(head)
-        is_foreign = is_odd and expected.size not in (size, core_of(response).length)
+        is_foreign = is_odd and link.size not in (size, core_of(response).length)
     else:
-        may_be_a_page = re.search("html|octet-stream", expected.mime_type, re.IGNORECASE)
+        kind = link.mime_type or guess_type(link.name or link.url.partition("?")[0])
+        may_be_a_page = re.search("html|octet-stream", kind, re.IGNORECASE)
         is_foreign = _is_web_page(response, head) and not may_be_a_page
     if is_foreign or response.status == 206:  # we never ask for a part
         raise ProtocolError("download: something other than the storage answered")
@@ -293,22 +299,21 @@ def _begins_as_a_page(head: bytes) -> bool:
     return is_page(head[:64].decode(errors="replace"))
 
 
-def download_url(
+def download(
     caller: Caller,
-    url: str,
+    locate: Callable[[], Link],
     destination: Place,
     progress: Progress | None,
-    timeout: float,
-    expected: Expected | None = None,
+    timeout: float = TIMEOUT,
 ) -> int:
-    expected = expected or Expected(None, guess_type(url.partition("?")[0]))
-    with whole_or_nothing(destination) as file:
-        fetch = partial(Download(caller, file, progress, timeout).fetch, url, expected)
-        return transfer(caller, partial(step, caller, "download", fetch))
+    """A link lasts only minutes, so `locate()` is asked again after a refusal."""
+    with _whole_or_nothing(destination) as file:
+        fetch = Download(caller, file, progress, timeout).fetch
+        return transfer(caller, lambda: step(caller, "download", partial(fetch, locate())))
 
 
 @contextlib.contextmanager
-def whole_or_nothing(destination: Place) -> Iterator[IO[bytes]]:
+def _whole_or_nothing(destination: Place) -> Iterator[IO[bytes]]:
     """A file to write to. For a path it is a draft, which takes its place if all goes well."""
     if not isinstance(destination, (str, os.PathLike)):
         yield destination
@@ -354,6 +359,6 @@ def _request(
     if not 200 <= response.status < 300:
         # Storage services quote the signature that they refuse.
         secrets = [pair.partition("=")[2] for pair in target.partition("?")[2].split("&")]
-        secrets = [secret for secret in secrets if len(secret) >= 16]
+        secrets = [secret for secret in (*secrets, *headers.values()) if len(secret) >= 16]
         raise api_error(label, response, secrets, caller.http.clock.now())
     return response

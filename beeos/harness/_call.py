@@ -116,7 +116,8 @@ class Prompt(Call):
         self.text: str = prompt["text"]
         self.model: str | None = prompt.get("modelOverrideId")  # None for the default
         self.attachments: list[chat.Attachment] = [
-            chat.Attachment(dict(file), self._caller) for file in prompt["attachments"]
+            chat.Attachment(dict(file), self._caller, (report.id, report.grant))
+            for file in prompt["attachments"]
         ]
         # Not a cached_property, which before Python 3.12 makes all prompts wait for one lookup.
         self._row: Message | None = None

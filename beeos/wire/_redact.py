@@ -8,7 +8,7 @@ from typing import Any, Dict, Iterable
 _HIDDEN = "[hidden]"
 _SECRET_NAME = re.compile(
     r"credential|(?<!fencing)token$|grant$|assertion$|signature$|secret|password|authorization"
-    r"|cookie|(private|delivery|api)[-_]?key|^env$",
+    r"|cookie|(private|delivery|api)[-_]?key|^env$|^required_headers$",
     re.IGNORECASE,
 )
 # A JWT, or the query of a URL, which is where a presigned one keeps its signature.

@@ -1,12 +1,14 @@
-"""Message rows read as the turns of a conversation. These shapes are assumed."""
+"""Message rows read as turns, and where their files are. These shapes are assumed."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping, NamedTuple
+from urllib.parse import unquote
 
 from typing_extensions import Literal
 
-from ._json import as_object
+from ..errors import ProtocolError
+from ._json import as_object, first
 from ._types import JsonObject, Message
 
 REQUESTS = ("chat_message", "agent_request")
@@ -32,7 +34,7 @@ def is_turn(row: Message) -> bool:
 
 
 def sender(row: Message) -> str | None:
-    return _first_text(row.get("sender")) or None
+    return first_text(row.get("sender")) or None
 
 
 def parts(row: Message) -> list[JsonObject]:
@@ -45,8 +47,8 @@ def text(row: Message) -> str:
     pieces = (part.get("text") for part in parts(row) if part.get("type", "text") == "text")
     joined = "\n".join(piece for piece in pieces if isinstance(piece, str))
     if role(row) == "user":
-        return _first_text(content.get("message"), row.get("body"), joined)
-    return _first_text(row.get("body"), content.get("text"), joined)
+        return first_text(content.get("message"), row.get("body"), joined)
+    return first_text(row.get("body"), content.get("text"), joined)
 
 
 def files(row: Message) -> list[JsonObject]:
@@ -61,24 +63,67 @@ def files(row: Message) -> list[JsonObject]:
 
 def file_source(file: JsonObject) -> str:
     """A file id, a beeos-file:// URI or a URL."""
-    return _first_text(*map(file.get, ("blobRef", "file_url", "download_url", "url", "uri")))
+    return first_text(*map(file.get, ("blobRef", "file_url", "download_url", "url", "uri")))
+
+
+def file_url(file: JsonObject) -> str:
+    """Empty for a file that Cloud holds."""
+    source = file_source(file)
+    return source if source.lower().startswith(("https://", "http://")) else ""
+
+
+def file_id(source: str) -> str:
+    return source.replace("beeos-file://", "", 1)
 
 
 def file_name(file: JsonObject) -> str:
-    return _first_text(*map(file.get, ("name", "fileName", "file_name", "filename")))
+    in_url = unquote(file_url(file).partition("?")[0].rpartition("/")[2])
+    return first_text(*map(file.get, ("name", "fileName", "file_name", "filename")), in_url)
 
 
 def file_type(file: JsonObject) -> str:
-    return _first_text(*map(file.get, ("mime_type", "mimeType", "content_type", "contentType")))
+    return first_text(*map(file.get, ("mime_type", "mimeType", "content_type", "contentType")))
+
+
+class Link(NamedTuple):
+    """Where to download a file, and what was said of it beforehand."""
+
+    url: str
+    name: str = ""
+    mime_type: str = ""
+    size: int | None = None
+    headers: Mapping[str, str] = {}
+    sha256: str = ""
+    is_exact: bool = False  # the size is the storage's own, so the file must have it
+
+
+def link(answer: Any) -> Link:
+    """Reads the answer of any of the three routes that resolve a file."""
+    found = next(iter(objects(as_object(answer).get("files"))), as_object(answer))
+    download = as_object(found.get("download"))
+    file = {**found, **as_object(found.get("file"))}
+    url = first_text(download.get("url"), found.get("downloadUrl"))
+    size = str(first({**file, **download}, "size_bytes", "size"))
+    if not url:
+        raise ProtocolError("the answer has no URL for the file")
+    return Link(
+        url,
+        file_name(file),
+        file_type(file),
+        int(size) if size.isdecimal() else None,
+        {name: str(value) for name, value in as_object(download.get("required_headers")).items()},
+        first_text(download.get("checksum_sha256")),
+        is_exact=bool(download),
+    )
 
 
 def conversation_of(row: Message) -> str:
-    return _first_text(row.get("conversation_id"), as_object(row.get("content")).get("channel_id"))
+    return first_text(row.get("conversation_id"), as_object(row.get("content")).get("channel_id"))
 
 
 def agent_id(row: Message) -> str:
     """The agent that a request is addressed to."""
-    return _first_text(_metadata(row).get("target_agent_id"))
+    return first_text(_metadata(row).get("target_agent_id"))
 
 
 def is_request(row: Message, instance_id: str) -> bool:
@@ -95,7 +140,7 @@ def _metadata(row: Message) -> JsonObject:
     return as_object(as_object(row.get("content")).get("metadata"))
 
 
-def _first_text(*values: Any) -> str:
+def first_text(*values: Any) -> str:
     return next((value for value in values if value and isinstance(value, str)), "")
 
 

@@ -75,7 +75,7 @@ class Run(TypedDict):
 
 class AttachmentPart(TypedDict):
     type: Literal["file"]
-    blobRef: str  # for `gateway.Client.files`
+    blobRef: str  # for `gateway.OperationFiles.download_attachment`
 
 
 class InvocationPrompt(TypedDict):

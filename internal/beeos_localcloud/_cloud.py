@@ -47,7 +47,8 @@ class LocalCloud:
     The rest choose among things that Cloud has not published. `newest_first` turns the order of
     history pages around. With `latest_offset_per_page`, a page's `latest_offset` is its own highest
     offset. Without `realtime_history`, the realtime socket replays nothing after a gap.
-    `realtime_token_ttl` is how long that socket's tokens last.
+    `realtime_token_ttl` is how long that socket's tokens last. Without `agent_finds_inputs`, only
+    the operation's own route finds a prompt's attachments until the prompt is answered.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class LocalCloud:
         latest_offset_per_page: bool = False,
         realtime_history: bool = True,
         realtime_token_ttl: int = 600,
+        agent_finds_inputs: bool = True,
     ) -> None:
         self.instance_id = f"inst_{secrets.token_hex(12)}"
         self.conversation_id = new_id()
@@ -75,7 +77,7 @@ class LocalCloud:
         self._chat.open(self.conversation_id)
         self._control = Control(world, self._leases, self._operations, self._chat)
         self._gateway = Gateway(world, self._leases, self._chat)
-        self._files = Files(world, self._operations)
+        self._files = Files(world, self._operations, agent_finds_inputs)
         signing = can_sign() if grants is None else grants
         self._grants = Grants(world) if signing else None
         self._sockets = Sockets(world, tls)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import secrets
 import shutil
 import tempfile
@@ -9,16 +10,19 @@ from pathlib import Path
 from typing import Any, Iterator
 from urllib.parse import quote
 
-from ._core import Answer, Json, Refusal, Request, World, found, new_id, route, signed
-from ._operations import Operations
+from ._core import Answer, Json, Refusal, Request, World, dumps, found, new_id, route, signed
+from ._operations import Ledger, Operations
 
 _OPERATION = "POST /api/v1/internal/runtime/operations/*/"
+_REQUIRED_HEADER = "x-storage-key"
 
 
 class Files:
-    def __init__(self, world: World, operations: Operations) -> None:
+    def __init__(self, world: World, operations: Operations, agent_finds_inputs: bool) -> None:
         self._world, self._operations = world, operations
+        self._agent_finds_inputs = agent_finds_inputs
         self._folder: Path | None = None
+        self._storage_key = secrets.token_hex(16)
         self._files: dict[str, Json] = {}
         self._confirmed: dict[str, Json] = {}
         self._signatures: dict[tuple[str, str], str] = {}  # by method and file id
@@ -52,9 +56,13 @@ class Files:
 
     @signed("agentFileResolve", "GET /agent/files/*/resolve")
     def resolve(self, request: Request, file_id: str) -> Json:
-        return {**found(self._confirmed, file_id, "file"), "downloadUrl": self._url("GET", file_id)}
+        if not self._agent_finds_inputs:
+            ledgers = self._operations.ledgers.values()
+            if any(_names(each, file_id) for each in ledgers if not each.responses):
+                raise Refusal(404, "not_found", "an operation's input is not among the agent's")
+        return self._resolved(file_id)
 
-    # The real bodies of the next three are unpublished. Here they are those of the agent's files.
+    # The real bodies of the next two are unpublished. Here they are those of the agent's files.
 
     @route("runtimeOutputFilePresign", _OPERATION + "output-files/presign", "gateway", "lease")
     def presign_output(self, request: Request, operation_id: str) -> Json:
@@ -68,11 +76,11 @@ class Files:
 
     @route("runtimeInputFilesResolve", _OPERATION + "input-files/resolve", "gateway", "lease")
     def resolve_input(self, request: Request, operation_id: str) -> Json:
-        self._operations.granted(request, operation_id)
-        body = request.fields(optional="fileId fileIds")
-        if "fileIds" in body:
-            return {"files": [self.resolve(request, name) for name in body["fileIds"]]}
-        return self.resolve(request, request.fields(fileId=str)["fileId"])
+        ledger = self._operations.granted(request, operation_id)
+        ids = request.fields(fileIds=list)["fileIds"]
+        if not all(_names(ledger, each) for each in ids):
+            raise Refusal(404, "not_found", "the file is no input of this operation")
+        return {"files": [{**self._resolved(each), **self._for_callers(each)} for each in ids]}
 
     @route("runtimeResourceRedeem", _OPERATION + "resources/*/*/redeem", "gateway", "signed")
     def redeem(self, request: Request, operation_id: str, kind: str, ref: str) -> Answer:
@@ -101,12 +109,7 @@ class Files:
     @route("storageGet", "GET /objects/*", "storage", "none")
     def get(self, request: Request, file_id: str) -> Answer:
         path = self._admit(request, file_id)
-
-        def chunks() -> Iterator[bytes]:
-            with open(path, "rb") as file:
-                yield from iter(lambda: file.read(1 << 20), b"")
-
-        return Answer(200, None, {"Content-Length": str(path.stat().st_size)}, chunks())
+        return Answer(200, None, {"Content-Length": str(path.stat().st_size)}, _chunks(path))
 
     def _admit(self, request: Request, file_id: str) -> Path:
         if any(
@@ -114,9 +117,9 @@ class Files:
         ):
             raise Refusal(400, "credential_leak", "a presigned URL takes no BeeOS credential")
         with self._world.changed:
-            if request.query.get("signature", "") != self._signatures.get(
-                (request.method, file_id)
-            ):
+            # A link that came with required headers is signed over those too.
+            kind = request.method + request.headers.get(_REQUIRED_HEADER, "")
+            if request.query.get("signature", "") != self._signatures.get((kind, file_id)):
                 raise Refusal(403, "signature_mismatch", "the URL is not a presigned one")
             return self.path(file_id)
 
@@ -132,7 +135,36 @@ class Files:
         self._confirmed[file_id] = {**file, "size": path.stat().st_size}
         return self._confirmed[file_id]
 
+    def _resolved(self, file_id: str) -> Json:
+        return {**found(self._confirmed, file_id, "file"), "downloadUrl": self._url("GET", file_id)}
+
+    def _for_callers(self, file_id: str) -> Json:
+        """A file and its link, in the shape that Cloud's callers get."""
+        file, digest = found(self._confirmed, file_id, "file"), hashlib.sha256()
+        for chunk in _chunks(self.path(file_id)):
+            digest.update(chunk)
+        size = {"size_bytes": file["size"]}
+        described = {"filename": file["fileName"], "content_type": file["mimeType"]}
+        download = {
+            "url": self._url(f"GET{self._storage_key}", file_id),
+            "http_method": "GET",
+            "required_headers": {_REQUIRED_HEADER: self._storage_key},
+            "checksum_sha256": digest.hexdigest(),
+        }
+        return {"file": {"file_id": file_id, **described, **size}, "download": {**download, **size}}
+
     def _url(self, method: str, file_id: str) -> str:
         signature = self._signatures.setdefault((method, file_id), secrets.token_hex(16))
         storage = self._world.urls["storage"]
         return f"{storage}/objects/{quote(file_id, safe='')}?signature={signature}"
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(1 << 20), b"")
+
+
+def _names(ledger: Ledger, file_id: str) -> bool:
+    """Whether an operation's params name this file, by its id or its URI."""
+    params = dumps(ledger.record["request"]["params"])
+    return dumps(file_id) in params.replace(b"beeos-file://", b"")
