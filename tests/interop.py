@@ -170,8 +170,8 @@ def test_the_vendors_requests_are_accepted_and_agree_with_ours(cloud):
     for operation, request in theirs.items():
         ours = json.loads((TESTDATA / "golden" / "routes" / f"{operation}.json").read_text("utf-8"))
         assert (operation, request.status < 300, stable(request)) == (operation, True, ours)
-    # It has no chat calls, and sends a bearer token on the four routes that we sign.
-    assert len(theirs) == 58 - 9 - 4
+    # It has no chat calls and no output resolve, and sends a bearer token on four signed routes.
+    assert len(theirs) == 59 - 9 - 1 - 4
 
 
 def test_either_sdk_continues_the_others_identity_and_reads_its_key(cloud, tmp_path):

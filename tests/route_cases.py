@@ -1,11 +1,14 @@
-"""One call through a public method for each of the 58 operations, and a stable form of each."""
+"""One call through a public method for each of the 59 operations, and a stable form of each."""
 
 import io
 import json
 import re
 from types import SimpleNamespace
 
+import pytest
+
 from beeos import chat, claims, delivery, gateway
+from beeos.errors import ProtocolError
 
 ODD = "a/b%c: dé"  # an id that must be escaped in a path and unescaped in a signature
 _VOLATILE = re.compile(
@@ -64,7 +67,7 @@ def _chat(cloud, clients, prompt, item):
     client, reply_id = clients.chat, prompt.params["replyMessageId"]
     assert client.realtime_token()["channels"] == [f"personal:instance:{cloud.instance_id}"]
     assert client.sync(prompt.id, "session", session_key="key", title="Title")["title"] == "Title"
-    run = client.start_run(
+    run = clients.run = client.start_run(
         {
             "operationId": prompt.id,
             "requestMessageId": prompt.record["requestMessageId"],
@@ -96,13 +99,16 @@ def _boundary(cloud, clients, prompt, item):
 
 
 def _operation_files(cloud, clients, prompt, item):
-    files = clients.gateway.operation(prompt.id, grant=item["executionGrant"])
+    bindings = {"run": clients.run, "params_hash": prompt.record["paramsHash"]}
+    files = clients.gateway.operation(prompt.id, grant=item["executionGrant"], **bindings)
     cloud.add_resource("skill", ODD, b"\x00zip")
     assert files.redeem("skill", ODD, {"digest": "d"}).read() == b"\x00zip"
     assert files.download_attachment(prompt.params["parts"][1]["blobRef"], io.BytesIO()) == 2
     file_id = files.presign_output({"fileName": "out.txt", "mimeType": "text/plain"})["fileId"]
     cloud._files.path(file_id).write_bytes(b"out")
     assert files.confirm_output({"fileId": file_id})["size"] == 3
+    with pytest.raises(ProtocolError, match="not https"):  # as this cloud's storage is not
+        files.resolve_output(file_id)
 
 
 def _gateway(cloud, clients, prompt, item):

@@ -105,9 +105,7 @@ def test_a_links_headers_reach_no_log_and_no_error(cloud, caplog):
     text = ask(cloud)
     assert "403 bad key" in text and key not in text
     assert "x-storage-key" in caplog.text
-    assert key not in "".join(
-        r.getMessage() for r in caplog.records if r.name != "beeos_localcloud"
-    )
+    assert key not in caplog.text
 
 
 def test_the_local_cloud_resolves_only_an_operations_own_inputs(cloud):

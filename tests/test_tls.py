@@ -20,7 +20,7 @@ import beeos
 from beeos import Transport, gateway, load_key
 from beeos._net.connection import dial
 from beeos._runtime.threads import WatchedEvent
-from beeos.errors import ConfigError, NetworkError
+from beeos.errors import ConfigError, NetworkError, ProtocolError
 from beeos_localcloud._testbed import Testbed
 from support import CAT, IS_POSIX, PATIENCE, TEXT, posix_only, runner, with_library
 
@@ -266,3 +266,66 @@ def test_gevent_in_an_order_that_cannot_work_is_refused(
     if command == "chat":
         advised = [sys.executable, *done.stderr.split(sys.executable)[-1].split()]
         assert subprocess.check_output(advised, input=b"hi", cwd=tmp_path, timeout=60) == b"green\n"
+
+
+def read_back(cloud, change=lambda answer: None):
+    """Send an output from a prompt's handler, and give what reading it back gives or raises."""
+
+    def answer(prompt):
+        files, copy = prompt.files, io.BytesIO()
+        place = files.presign_output({"fileName": "o.txt", "mimeType": "text/plain"})
+        sending = {"allowed_origin": place["uploadUrl"], "headers": {"Content-Type": "text/plain"}}
+        files.upload_output(place["uploadUrl"], b"output", **sending)
+        files.confirm_output({"fileId": place["fileId"]})
+        found = files.resolve_output(place["fileId"])
+        assert cloud._files._storage_key not in repr(found) and "signature=" not in repr(found)
+        change(found)
+        cloud.inject("runtimeOutputFileResolve", status=200, body=found, times=99)
+        try:
+            files.download_output(f"beeos-file://{place['fileId']}", copy)
+        except ProtocolError as error:
+            return f"{error} {copy.getvalue()}"
+        return copy.getvalue().decode()
+
+    cloud.serve(answer)
+    return cloud.prompt("hi").wait().text
+
+
+@pytest.fixture
+def trusting(certificates, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificates / "ca.pem"))
+
+
+def test_a_run_reads_back_its_own_output(cloud, trusting):
+    assert read_back(cloud) == "output"
+
+
+def test_the_files_id_may_stand_at_the_top(cloud, trusting):
+    assert read_back(cloud, lambda it: it.update(fileId=it["file"].pop("file_id"))) == "output"
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "said"),
+    [
+        (None, "requestMessageId", "other", "another run"),
+        (None, "paramsHash", "other", "another run"),
+        (None, "activeRunRegistrationId", None, "another run"),
+        (None, "fileId", "other", "another file"),
+        ("file", "file_id", "other", "another file"),
+        ("file", "file_id", None, "another file"),
+        ("transferPolicy", "allowedOrigin", "https://127.0.0.1:1", "allowed origin"),
+        ("transferPolicy", "allowedOrigin", "no URL", "allowed origin"),
+        ("download", "size_bytes", 7, "has 6 bytes"),
+        ("download", "checksum_sha256", "0" * 64, "SHA-256"),
+    ],
+)
+def test_an_output_that_fails_a_check_is_not_kept(cloud, trusting, part, name, value, said):
+    text = read_back(cloud, lambda found: (found[part] if part else found).update({name: value}))
+    assert said in text and text.endswith("b''")
+    assert bool(cloud.requests("storageGet")) == (part == "download")
+
+
+def test_only_a_prompts_run_has_outputs(cloud, trusting):
+    harness = beeos.Harness(**cloud.settings)
+    with pytest.raises(ConfigError, match="started run"):
+        harness.gateway.operation("id").resolve_output("file")

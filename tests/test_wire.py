@@ -146,7 +146,7 @@ def test_the_route_table_is_the_published_one():
     with open(TESTDATA / "routes.tsv", newline="") as file:
         rows = list(csv.reader(file, delimiter="\t"))[1:]
     published = {row[0]: row for row in rows}
-    assert len(published) == 58 and published.keys() == _routes.ROUTES.keys()
+    assert len(published) == 59 and published.keys() == _routes.ROUTES.keys()
     for name, route in _routes.ROUTES.items():
         _, method, path, service, auth = published[name]
         shape = "/".join("{}" if part.startswith("{") else part for part in path.split("/"))

@@ -19,7 +19,7 @@ from ..wire import _agents, _answers
 from ..wire._json import as_object, decode, encode, listed, need, present
 from ..wire._redact import Secretive
 from ..wire._routes import ROUTES, raw_route
-from ..wire._types import BridgeConfig, CanvasToken, JsonObject, RpcResult
+from ..wire._types import BridgeConfig, CanvasToken, JsonObject, RpcResult, Run
 from ._files import Files, Group, OperationFiles
 
 
@@ -74,9 +74,19 @@ class Client(HttpClient):
         """Create and run automations."""
         return Automations(self._core)
 
-    def operation(self, operation_id: str, *, grant: str | None = None) -> OperationFiles:
-        """One operation's files and runtime resources. A handler has this as `call.files`."""
-        return OperationFiles(self._core, operation_id, grant)
+    def operation(
+        self,
+        operation_id: str,
+        *,
+        grant: str | None = None,
+        run: Run | None = None,
+        params_hash: str | None = None,
+    ) -> OperationFiles:
+        """One operation's files and runtime resources. A handler has this as `call.files`.
+
+        Reading back an output needs what `start_run` gave, and the record's `paramsHash`.
+        """
+        return OperationFiles(self._core, operation_id, grant, run, params_hash)
 
     def signed_request(
         self,

@@ -15,9 +15,9 @@ from ..errors import ApiError, ConfigError, ProtocolError
 from ..wire import _turns
 from ..wire._json import as_object, need
 from ..wire._redact import Secretive
-from ..wire._routes import ROUTES, split_url
+from ..wire._routes import ROUTES, is_at
 from ..wire._turns import Link
-from ..wire._types import FileRef, Presign, ResolvedFile, UploadedFile
+from ..wire._types import FileRef, Presign, ResolvedFile, ResolvedOutput, Run, UploadedFile
 from ._transfer import (
     TIMEOUT,
     Place,
@@ -109,11 +109,18 @@ class Files(Group):
 
 
 class OperationFiles(Group):
-    """The bodies and answers are unpublished, so they are your own JSON."""
+    """Where a body and its answer are unpublished, they are your own JSON."""
 
-    def __init__(self, caller: Caller, operation_id: str, grant: str | None) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        operation_id: str,
+        grant: str | None,
+        run: Run | None = None,
+        params_hash: str | None = None,
+    ) -> None:
         super().__init__(caller)
-        self._id, self._grant = operation_id, grant
+        self._id, self._grant, self._run, self._params_hash = operation_id, grant, run, params_hash
 
     def resolve_input(self, body: Any) -> Any:
         """Ask where the operation's input files are."""
@@ -126,6 +133,20 @@ class OperationFiles(Group):
     def confirm_output(self, body: Any) -> Any:
         """Tell Cloud that an output file has been sent."""
         return self._granted("runtimeOutputFileConfirm", body)
+
+    def resolve_output(self, file_id: str) -> ResolvedOutput:
+        """Ask where a file is that this prompt's run has confirmed, and check the answer."""
+        if not (self._run and "activeRunRegistrationId" in self._run and self._params_hash):
+            raise ConfigError("only a prompt's started run, with its paramsHash, has output files")
+        body = {
+            "requestMessageId": self._run["requestMessageId"],
+            "paramsHash": self._params_hash,
+            "activeRunRegistrationId": self._run["activeRunRegistrationId"],
+            "fileId": _turns.file_id(file_id),
+        }
+        answer = self._granted("runtimeOutputFileResolve", body)
+        _turns.check_output(answer, body)
+        return cast(ResolvedOutput, answer)
 
     def download_input(
         self,
@@ -150,6 +171,22 @@ class OperationFiles(Group):
         find = partial(locate, self._caller, blob_ref, (self._id, self._grant))
         return download(self._caller, find, destination, progress, timeout)
 
+    def download_output(
+        self,
+        file_id: str,
+        destination: Place,
+        *,
+        progress: Progress | None = None,
+        timeout: float = TIMEOUT,
+    ) -> int:
+        """Read back what `resolve_output` finds. It must have the stated size and SHA-256."""
+
+        def find() -> Link:
+            found = self.resolve_output(file_id)
+            return _turns.link({"file": found["file"], "download": found["download"]})
+
+        return download(self._caller, find, destination, progress, timeout)
+
     def upload_output(
         self,
         url: str,
@@ -161,11 +198,8 @@ class OperationFiles(Group):
         timeout: float = TIMEOUT,
     ) -> None:
         """Send to a URL that `presign_output` gave, if it is https and at `allowed_origin`."""
-        origin = split_url(url)[0]
-        if not origin.startswith("https://") or origin != split_url(allowed_origin)[0]:
-            raise ConfigError(
-                f"an output goes only over https to {allowed_origin}, not to {origin}"
-            )
+        if not is_at(url, allowed_origin):
+            raise ConfigError(f"an output's URL must be https, and at {allowed_origin}")
         with opened(source) as file:
             upload = Upload(self._caller, file, progress, timeout)
             send = partial(upload.send, url, dict(headers or {}))

@@ -75,7 +75,10 @@ class Call(Face[Report]):
     @property
     def files(self) -> OperationFiles:
         """This operation's inputs, outputs and resources, with its grant."""
-        return self.gateway.operation(self.operation_id, grant=self._core.grant)
+        report, params_hash = self._core, self._core.call["record"].get("paramsHash")
+        return self.gateway.operation(
+            report.id, grant=report.grant, run=report.run, params_hash=params_hash
+        )
 
     def progress(
         self, phase: str, current: float | None = None, total: float | None = None

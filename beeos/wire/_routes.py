@@ -1,4 +1,4 @@
-"""The 58 HTTP operations with the paths and URLs that reach them, and the 29 runtime methods."""
+"""The 59 HTTP operations with the paths and URLs that reach them, and the 29 runtime methods."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ automationRunGet GET /api/v1/automations/{}/runs/{}
 _GATEWAY_LEASE = """
 runtimeOutputFilePresign POST /api/v1/internal/runtime/operations/{}/output-files/presign again
 runtimeOutputFileConfirm POST /api/v1/internal/runtime/operations/{}/output-files/confirm again
+runtimeOutputFileResolve POST /api/v1/internal/runtime/operations/{}/output-files/resolve again
 runtimeInputFilesResolve POST /api/v1/internal/runtime/operations/{}/input-files/resolve again
 """
 _MESSAGE_LEASE = """
@@ -143,6 +144,15 @@ def split_url(url: str) -> tuple[str, str]:
     if origin.endswith(default_port):
         origin = origin[: -len(default_port)]
     return origin, (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+
+
+def is_at(url: str, origin: str) -> bool:
+    """Whether a URL is https, and at this origin."""
+    try:
+        own = split_url(url)[0]
+        return own.startswith("https://") and own == split_url(origin)[0]
+    except ConfigError:
+        return False
 
 
 def is_loopback(host: str) -> bool:

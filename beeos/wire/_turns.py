@@ -8,7 +8,8 @@ from urllib.parse import unquote
 from typing_extensions import Literal
 
 from ..errors import ProtocolError
-from ._json import as_object, first
+from ._json import as_object, first, need
+from ._routes import is_at
 from ._types import JsonObject, Message
 
 REQUESTS = ("chat_message", "agent_request")
@@ -115,6 +116,17 @@ def link(answer: Any) -> Link:
         first_text(download.get("checksum_sha256")),
         is_exact=bool(download),
     )
+
+
+def check_output(answer: Any, asked: JsonObject) -> None:
+    """Refuse an answer that is about another run or file, or whose link leads elsewhere."""
+    file_id = need(answer, "file", dict).get("file_id") or answer.get("fileId")
+    said = {"fileId": file_id, **answer}
+    if file_id != asked["fileId"] or any(said.get(name) != asked[name] for name in asked):
+        raise ProtocolError("the answer is about another run or another file")
+    url = need(answer.get("download"), "url", str)
+    if not is_at(url, need(answer.get("transferPolicy"), "allowedOrigin", str)):
+        raise ProtocolError("the output's link is not https, or not at the allowed origin")
 
 
 def conversation_of(row: Message) -> str:

@@ -20,9 +20,9 @@ __all__ = [
     "CanvasToken", "Capability", "Claim", "ConnectionState", "Conversation", "CustomPart",
     "Delivery", "Fence", "FilePart", "FileRef", "HistoryPage", "Invocation", "InvocationPrompt",
     "JsonObject", "KeyFingerprints", "KeySetProvenance", "Message", "MessagePatch", "Method",
-    "OperationHistory", "Part", "Presign", "RealtimeToken", "Renewal", "ResolvedFile", "RpcResult",
-    "Run", "SourcePart", "StopReason", "Target", "TerminalFrame", "TextPart", "ThinkingPart",
-    "ToolResultPart", "ToolUsePart", "UploadedFile", "VerifiedToken",
+    "OperationHistory", "Part", "Presign", "RealtimeToken", "Renewal", "ResolvedFile",
+    "ResolvedOutput", "RpcResult", "Run", "SourcePart", "StopReason", "Target", "TerminalFrame",
+    "TextPart", "ThinkingPart", "ToolResultPart", "ToolUsePart", "UploadedFile", "VerifiedToken",
 ]  # fmt: skip
 
 JsonObject = Dict[str, Any]
@@ -283,6 +283,17 @@ class ResolvedFile(TypedDict, total=False):
     mimeType: str
     size: int
     downloadUrl: str
+
+
+class ResolvedOutput(TypedDict):
+    """Where to read back a file that a run has sent. The link lasts five minutes."""
+
+    requestMessageId: str
+    paramsHash: str
+    activeRunRegistrationId: str
+    file: JsonObject  # file_id, filename, content_type and size_bytes
+    download: JsonObject  # url, required_headers, size_bytes and perhaps checksum_sha256
+    transferPolicy: JsonObject  # allowedOrigin
 
 
 class Presign(TypedDict):

@@ -25,6 +25,7 @@ class Files:
         self._storage_key = secrets.token_hex(16)
         self._files: dict[str, Json] = {}
         self._confirmed: dict[str, Json] = {}
+        self._outputs: set[tuple[str, str]] = set()  # confirmed, by operation and file id
         self._signatures: dict[tuple[str, str], str] = {}  # by method and file id
         self.resources: dict[tuple[str, str], Any] = {}  # by kind and reference
 
@@ -72,7 +73,22 @@ class Files:
     @route("runtimeOutputFileConfirm", _OPERATION + "output-files/confirm", "gateway", "lease")
     def confirm_output(self, request: Request, operation_id: str) -> Json:
         self._operations.granted(request, operation_id)
-        return self.confirm(request)
+        file = self.confirm(request)
+        self._outputs.add((operation_id, file["fileId"]))
+        return file
+
+    @route("runtimeOutputFileResolve", _OPERATION + "output-files/resolve", "gateway", "lease")
+    def resolve_output(self, request: Request, operation_id: str) -> Json:
+        ledger = self._operations.granted(request, operation_id)
+        bindings = {name: ledger.record[name] for name in ("requestMessageId", "paramsHash")}
+        bindings["activeRunRegistrationId"] = ledger.run and ledger.run["id"]
+        body = request.fields(optional="", fileId=str, **dict.fromkeys(bindings, str))
+        if not bindings.items() <= body.items():
+            raise Refusal(403, "run_mismatch", "the bindings are not this operation's run's")
+        if (operation_id, body["fileId"]) not in self._outputs:
+            raise Refusal(404, "not_found", "this run has confirmed no such file")
+        policy = {"allowedOrigin": self._world.urls["storage"]}
+        return {**bindings, **self._for_callers(body["fileId"]), "transferPolicy": policy}
 
     @route("runtimeInputFilesResolve", _OPERATION + "input-files/resolve", "gateway", "lease")
     def resolve_input(self, request: Request, operation_id: str) -> Json:
