@@ -126,6 +126,7 @@ def test_a_handler_that_asks_from_a_thread_of_its_own_steps_aside(cloud, serve):
     assert cloud.prompt("hi").wait().text == "B"
 
 
+@pytest.mark.cloud(a2a_version="0.3")
 def test_a_task_has_both_shapes(serve):
     a2a = serve(on_request=lambda request: request.text.upper()).gateway.a2a
     (agent,) = a2a.discover("B")["agents"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Mapping, NamedTuple
 
 from ._json import as_object
+from ._turns import first_text, objects
 from ._types import JsonObject
 
 # The flag that tells Cloud's callers of a method, or of all the methods of one kind.
@@ -66,33 +67,39 @@ def send_params(text: str, message_id: str) -> JsonObject:
 
 
 def ids_named(name: str, discovered: Any) -> set[str]:
-    agents = _objects(as_object(discovered).get("agents"))
-    return {_string(agent.get("id")) for agent in agents if agent.get("name") == name} - {""}
+    agents = objects(as_object(discovered).get("agents"))
+    return {first_text(agent.get("id")) for agent in agents if agent.get("name") == name} - {""}
 
 
 def task(result: Any) -> Task:
-    """Reads an A2A task, a flat `{state, result}`, or a message that is the answer itself."""
+    """Reads a task of A2A 0.3 or 1.0, a flat `{state, result}`, or a message that is the answer."""
     fields = as_object(result)
+    if not fields.keys() & {"status", "state"}:  # 1.0 wraps what a send gives
+        fields = as_object(fields.get("task")) or as_object(fields.get("message")) or fields
     status = as_object(fields.get("status"))
-    state = _string(status.get("state")) or _string(fields.get("state"))
-    if not state and "parts" in fields:
+    state = _word(first_text(status.get("state"), fields.get("state")), "TASK_STATE_")
+    if not state and "parts" in fields and not _is_users(fields):
         return Task("", "completed", _text(fields))
-    said, flat = _text(as_object(status.get("message"))), _string(fields.get("result"))
+    said = _text(as_object(status.get("message")))
     if state in FAILURES:
-        text = said or _string(fields.get("error")) or flat
+        text = first_text(said, fields.get("error"), fields.get("result"))
     else:
-        artifacts = filter(None, map(_text, _objects(fields.get("artifacts"))))
-        text = "\n".join(artifacts) or said or flat
-    return Task(_string(fields.get("id")), state, text)
+        artifacts = "\n".join(filter(None, map(_text, objects(fields.get("artifacts")))))
+        history = map(_text, reversed(objects(fields.get("history"))))
+        text = first_text(artifacts, said, fields.get("result"), *history)
+    return Task(first_text(fields.get("id")), state, text)
+
+
+def _word(text: str, prefix: str) -> str:
+    """As 0.3 spells it. 1.0 has TASK_STATE_INPUT_REQUIRED for "input-required"."""
+    return text.replace(prefix, "").lower().replace("_", "-")
+
+
+def _is_users(message: JsonObject) -> bool:
+    return _word(first_text(message.get("role")), "ROLE_") == "user"
 
 
 def _text(holder: JsonObject) -> str:
-    return "".join(_string(part.get("text")) for part in _objects(holder.get("parts")))
-
-
-def _string(value: Any) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def _objects(value: Any) -> list[JsonObject]:
-    return [as_object(each) for each in value] if isinstance(value, list) else []
+    """Of an artifact, or of a message unless that is our own."""
+    parts = [] if _is_users(holder) else objects(holder.get("parts"))
+    return "".join(first_text(part.get("text")) for part in parts)

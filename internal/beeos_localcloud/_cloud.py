@@ -49,6 +49,7 @@ class LocalCloud:
     offset. Without `realtime_history`, the realtime socket replays nothing after a gap.
     `realtime_token_ttl` is how long that socket's tokens last. Without `agent_finds_inputs`, only
     the operation's own route finds a prompt's attachments until the prompt is answered.
+    `a2a_version` is how tasks are spelt, "1.0" or "0.3".
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class LocalCloud:
         realtime_history: bool = True,
         realtime_token_ttl: int = 600,
         agent_finds_inputs: bool = True,
+        a2a_version: str = "1.0",
     ) -> None:
         self.instance_id = f"inst_{secrets.token_hex(12)}"
         self.conversation_id = new_id()
@@ -76,7 +78,7 @@ class LocalCloud:
         self._chat = Chat(world, newest_first, latest_offset_per_page)
         self._chat.open(self.conversation_id)
         self._control = Control(world, self._leases, self._operations, self._chat)
-        self._gateway = Gateway(world, self._leases, self._chat)
+        self._gateway = Gateway(world, self._leases, self._chat, a2a_version)
         self._files = Files(world, self._operations, agent_finds_inputs)
         signing = can_sign() if grants is None else grants
         self._grants = Grants(world) if signing else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections import deque
-from typing import Any
+from typing import Any, Callable
 
 from . import _tasks
 from ._chat import Chat
@@ -13,7 +13,10 @@ from ._leases import Leases
 
 
 class Gateway:
-    def __init__(self, world: World, leases: Leases, chat: Chat) -> None:
+    def __init__(self, world: World, leases: Leases, chat: Chat, a2a_version: str) -> None:
+        if a2a_version not in ("0.3", "1.0"):
+            raise ValueError('a2a_version is "0.3" or "1.0"')
+        self._spelt: Callable[[Json], Json] = _tasks.in_version_1 if a2a_version == "1.0" else dict
         self._world, self._leases, self._chat = world, leases, chat
         self.agent_id = new_id()  # the one that is addressed when none is named
         self.agents = {self.agent_id: _agent(self.agent_id, "local")}
@@ -92,10 +95,13 @@ class Gateway:
         row = self._chat.ask(_text_of(call["params"]), "agent:caller", agent_id)
         task = _tasks.submitted(agent_id, call["params"], row)
         self._tasks[task["id"]], self._asked[task["id"]] = task, row
-        return _rpc(call, task)
+        return _rpc(call, self._spelt(task))
 
     @signed("a2aTaskGet", "GET /a2a/tasks/*")
     def task(self, request: Request, task_id: str) -> Json:
+        return self._spelt(self._settled(task_id))
+
+    def _settled(self, task_id: str) -> Json:
         task: Json = found(self._tasks, task_id, "task")
         if task["state"] == "submitted":
             _tasks.settle(task, self._chat.answers(self._asked[task_id]))
@@ -104,7 +110,7 @@ class Gateway:
     @signed("a2aTaskComplete", "POST /a2a/tasks/*/complete")
     def complete(self, request: Request, task_id: str) -> Answer:
         body = request.fields(result=object, error=str)
-        task = self.task(request, task_id)
+        task = self._settled(task_id)
         task.update(body)
         _tasks.end(
             task, "failed" if body["error"] else "completed", body["error"] or str(body["result"])

@@ -1,6 +1,8 @@
-"""Agent-to-agent tasks. Each has the A2A protocol's shape, and a flat `state` and `result`."""
+"""Agent-to-agent tasks. Each is kept as A2A 0.3 spells it, with a flat `state` and `result`."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from ._core import Json, new_id
 
@@ -47,3 +49,21 @@ def settle(task: Json, replies: list[Json]) -> None:
         end(task, state, row["body"] if state == "completed" else str(reason))
         task["result"] = row["body"]
         return
+
+
+def in_version_1(task: Json) -> Json:
+    """As A2A 1.0 spells it: nothing has a `kind`, and states and roles are in capitals."""
+
+    def spelt(value: Any) -> Any:
+        if isinstance(value, list):
+            return [spelt(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        fields = {name: spelt(item) for name, item in value.items() if name != "kind"}
+        for name, prefix in (("state", "TASK_STATE_"), ("role", "ROLE_")):
+            if name in fields:
+                fields[name] = prefix + fields[name].upper().replace("-", "_")
+        return fields
+
+    own = {name: value for name, value in task.items() if name != "kind"}
+    return {**own, "status": spelt(task["status"]), "artifacts": spelt(task["artifacts"])}
