@@ -29,7 +29,6 @@ def test_no_agent_is_declared_unasked(cloud):
     assert cloud.prompt("hi").wait() and not cloud.requests(SYNC)
 
 
-@pytest.mark.cloud(lease_ttl=2)
 def test_exactly_the_named_agent_is_declared_once_the_lease_is_active(cloud):
     harness = Harness(**cloud.settings, agent_name=" Clerk ")
     harness.on_prompt(print)
@@ -37,9 +36,41 @@ def test_exactly_the_named_agent_is_declared_once_the_lease_is_active(cloud):
     cloud.proxy_page(SYNC, 404, when=lambda request: cloud.epoch)
     cloud.serve(harness)
     golden("agent_sync.json", {"agents": cloud.wait_until(lambda: cloud.agents)})
+
+
+@pytest.mark.cloud(lease_ttl=8)
+def test_each_new_lease_gets_one_declaration_made_for_it(cloud):
+    def body(lease):
+        return {"agents": [{"name": "Clerk"}], "runtimeEpoch": lease.runtime_epoch}
+
+    harness = cloud.serve(print, agent_sync=body)
+    outage = cloud.outage(SYNC)
     cloud.fence_lease()
-    cloud.wait_until(lambda: len(cloud.requests("runtimeHeartbeat")) > 2 and cloud.epoch == 2)
-    assert len(cloud.requests(SYNC)) == 2
+    cloud.wait_until(lambda: outage.hits)
+    assert harness.stats()["missing"]["agents"] and cloud.agents == []
+    outage.clear()
+    until(lambda: not harness.stats()["missing"]["agents"])
+    beats = len(cloud.requests("runtimeHeartbeat"))
+    cloud.wait_until(lambda: len(cloud.requests("runtimeHeartbeat")) > beats + 1)
+    taken = [each.json["runtimeEpoch"] for each in cloud.requests(SYNC) if each.status == 200]
+    assert taken == ["1", "2"] and cloud.agents == [{"name": "Clerk"}]
+
+
+def test_a_body_that_cannot_be_made_is_logged_and_asked_for_again(cloud, caplog):
+    bodies = iter([lambda: 1 / 0, lambda: None, lambda: {"agents": [{"name": "Clerk"}]}])
+    cloud.serve(print, agent_sync=lambda lease: next(bodies)())
+    assert cloud.wait_until(lambda: cloud.agents) and len(cloud.requests(SYNC)) == 1
+    assert "division by zero" in caplog.text and "must give a dict, not NoneType" in caplog.text
+
+
+def test_the_local_cloud_takes_a_sync_only_under_the_live_lease(cloud, transport, new_leases):
+    sync = gateway.Client(transport).agents.sync
+    with pytest.raises(ApiError, match="lease_mismatch"):
+        sync({"agents": []})
+    new_leases().register()
+    with pytest.raises(ApiError, match="lease_mismatch"):
+        sync({"agents": [], "runtimeEpoch": "2"})
+    assert sync({"agents": [], "runtimeEpoch": "1"})["deactivated"] == 1
 
 
 def test_more_fields_several_agents_or_the_whole_body(cloud):

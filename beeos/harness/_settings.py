@@ -17,10 +17,11 @@ from typing_extensions import Literal, TypedDict
 
 from .. import backoff
 from .._runtime.host import expand, require_posix
+from .._runtime.threads import blocking
 from ..errors import ConfigError
 from ..keys import Key
 from ..lease._identity import state_folder
-from ..wire._answers import CONTRACT_REVISION, MANIFEST_DIGEST
+from ..wire._answers import CONTRACT_REVISION, MANIFEST_DIGEST, Lease
 from ..wire._json import copied, listed
 from ..wire._routes import base_url
 
@@ -171,7 +172,7 @@ class Settings:
     key: Key | None = None
     session: requests.Session | None = None
     agents: Sequence[Mapping[str, Any]] = ()
-    agent_sync: Mapping[str, Any] | None = None
+    agent_sync: Mapping[str, Any] | Callable[[Lease], Mapping[str, Any]] | None = None
     capabilities: Sequence[str] = ()
     fenced_retry: backoff.BackoffPolicy | None = backoff.FENCED
     handler_identity: str | None = None
@@ -309,7 +310,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     settings.state_dir = state_folder(settings.state_dir, settings.instance_id, on_disk)
     settings.capabilities = listed(settings.capabilities)
     settings.agents = _agents(settings)
-    settings.agent_sync = copied(settings.agent_sync)
+    body = settings.agent_sync
+    settings.agent_sync = blocking(body, "agent_sync") if callable(body) else copied(body)
     return settings
 
 
@@ -360,7 +362,7 @@ class Keywords(TypedDict, total=False):
     key: Key | None
     session: requests.Session | None
     agents: Sequence[Mapping[str, Any]]
-    agent_sync: Mapping[str, Any] | None
+    agent_sync: Mapping[str, Any] | Callable[[Lease], Mapping[str, Any]] | None
     capabilities: Sequence[str]
     fenced_retry: backoff.BackoffPolicy | None
     handler_identity: str | None

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import logging
 import threading
-from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Callable, Mapping, TypeVar, cast
 
 from .. import backoff, chat, delivery, lease, realtime
 from .._net.caller import Caller, Scope
 from .._net.http import Transport
 from .._runtime import core_of
+from .._runtime.threads import call_in_fresh_context
 from ..backoff import ONCE
 from ..errors import Cancelled, ConfigError, LeaseLost
 from ..keys import load_key
 from ..wire._agents import sync_body
 from ..wire._routes import CANCEL, PROMPT
-from ..wire._types import ConnectionState
+from ..wire._types import ConnectionState, JsonObject
 from ._invoker import Wrapper
 from ._services import Handler, Services, log
 from ._settings import Settings
@@ -124,7 +125,8 @@ class Declaration:
     """Tells Cloud which agents this instance has, so that users can address them.
 
     Cloud deactivates every agent that a sync leaves out, so nothing is sent unless the settings
-    name some. One errand at a time tries until Cloud has taken them, so there is no lock.
+    name some. A sync counts for one lease, so each new lease gets its own. One errand at a time
+    tries until Cloud has taken it, and the lease's thread only starts one, so there is no lock.
     """
 
     def __init__(self, setup: Setup, services: Services) -> None:
@@ -141,11 +143,16 @@ class Declaration:
                 a2a=setup.hears_agents,
                 terminal=setup.shell is not None,
             )
-        self.is_pending = self._body is not None
-        self._has_begun = False
+        self._begun_under: lease.Lease | None = None
+        self._declared_under: lease.Lease | None = None
         self._delays = backoff.RECONNECT.delays()
         self._last_cause: object = None
         self._takes_prompts = PROMPT in setup.handlers
+
+    @property
+    def is_pending(self) -> bool:
+        held = self._keeper.valid()
+        return self._body is not None and (held is None or held != self._declared_under)
 
     def say_if_none(self) -> None:
         """Another process may have declared some, so this is no error."""
@@ -157,16 +164,19 @@ class Declaration:
 
     def on_lease(self) -> None:
         """On the lease's thread. Cloud takes a sync only while there is a lease."""
-        if self.is_pending and not self._has_begun and self._keeper.valid():
-            self._has_begun = True
+        held = self._keeper.valid()
+        if self._body is not None and held and held != self._begun_under:
+            self._begun_under, self._delays = held, backoff.RECONNECT.delays()
             self._services.errands.submit(self, self._declare)
 
     def _declare(self) -> None:
         """Even a refusal may pass, once the instance's owner has put something right."""
+        if not self.is_pending:
+            return
         try:
-            self._keeper.current()
-            self._caller.call("agentSync", body=self._body)
-        except Exception as error:  # a signer may raise anything
+            held = self._keeper.current()
+            self._caller.call("agentSync", body=self._body_under(held))
+        except Exception as error:  # a signer or the user's function may raise anything
             cause = type(error), getattr(error, "status", None)
             is_news = cause != self._last_cause and not isinstance(error, (Cancelled, LeaseLost))
             said = "the agent is not declared yet, so nobody can address it: %s"
@@ -175,5 +185,11 @@ class Declaration:
             self._last_cause = cause
             self._services.plan_errand(delay, self, self, self._declare)
         else:
-            self.is_pending = False
+            self._declared_under, self._last_cause = held, None
             log.info("the agent is declared to Cloud")
+
+    def _body_under(self, held: lease.Lease) -> JsonObject:
+        body = call_in_fresh_context(self._body, held) if callable(self._body) else self._body
+        if not isinstance(body, Mapping):
+            raise ConfigError(f"agent_sync must give a dict, not {type(body).__name__}")
+        return dict(body)

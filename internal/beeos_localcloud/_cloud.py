@@ -350,8 +350,10 @@ class LocalCloud:
 
     @property
     def agents(self) -> list[Json]:
-        """The agents of the last sync, as they were declared."""
-        return list(self._gateway.declared)
+        """The agents as they were last declared. A new lease has none until it declares them."""
+        lease = self._leases.latest
+        is_current = lease and int(lease.epoch) == self._gateway.declared_epoch
+        return list(self._gateway.declared) if is_current else []
 
     @property
     def epoch(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from . import _tasks
 from ._chat import Chat
-from ._core import Answer, Json, Refusal, Request, World, dumps, found, new_id, signed
+from ._core import Answer, Json, Refusal, Request, World, dumps, exactly, found, new_id, signed
 from ._leases import Leases
 
 
@@ -21,6 +21,7 @@ class Gateway:
         self.agent_id = new_id()  # the one that is addressed when none is named
         self.agents = {self.agent_id: _agent(self.agent_id, "local")}
         self.declared: list[Json] = []
+        self.declared_epoch = 0
         self._asked: dict[str, Json] = {}  # each task's request row
         self.events: deque[Json] = deque(maxlen=10_000)
         self._tasks: dict[str, Json] = {}
@@ -39,7 +40,11 @@ class Gateway:
 
     @signed("agentSync", "POST /agents/sync")
     def sync(self, request: Request) -> Json:
-        declared = request.fields(agents=list)["agents"]
+        """Its other fields are unpublished. Any that names a lease must name the live one."""
+        body, lease = _object(request), self._leases.live
+        declared = exactly(body, optional=" ".join(body), agents=list)["agents"]
+        if not lease or any(body.get(name, own) != own for name, own in lease.authority.items()):
+            raise Refusal(409, "lease_mismatch", "a sync is taken only under the live lease")
         names = [_checked_agent(each)["name"] for each in declared]
         if len(set(names)) != len(names):
             raise Refusal(400, "invalid_argument", "two agents have the same name")
@@ -51,7 +56,7 @@ class Gateway:
             name = ids.get(each["name"]) or each.get("id") or new_id()
             agent = self.agents.setdefault(name, _agent(name, each["name"]))
             agent.update(each, active=True, version=agent["version"])  # ours is for If-Match
-        self.declared = declared
+        self.declared, self.declared_epoch = declared, int(lease.epoch)
         if names:
             self.agent_id = self.active[names[0]]
         return {
