@@ -305,3 +305,19 @@ def test_a_start_after_a_stop_that_timed_out_leaves_one_lease_thread(cloud, gate
             client.wait(PATIENCE)
             assert [thread.name for thread in threading.enumerate()].count("beeos-lease") == 1
     assert len(cloud.requests(REGISTER)) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "sent"),
+    [
+        (lambda: "failed", "failed"),
+        (lambda: None, None),
+        (lambda: "Connected", "unknown"),
+        (lambda: ["connected"], "unknown"),
+        (lambda: 1 / 0, "unknown"),
+    ],
+)
+def test_a_connection_status_never_costs_a_heartbeat(cloud, new_leases, source, sent):
+    leases = new_leases(connection_status=source)
+    assert leases.register().credential != leases.heartbeat().credential
+    assert cloud.requests("runtimeHeartbeat")[0].json.get("msConnectionStatus") == sent

@@ -23,7 +23,8 @@ class Client(Face[Keeper]):
     """Holds the instance's lease: on a thread from `start()`, or by hand from `register()`.
 
     With `fenced_retry=None` a fence is fatal. With `save_identity=False` nothing is written.
-    `connection_status` is asked before each heartbeat, on its thread, and must not block.
+    `connection_status` is asked before each heartbeat, on its thread, and must not block. If it
+    raises, or gives what is no `wire.ConnectionState` or None, Cloud is told "unknown".
     """
 
     def __init__(

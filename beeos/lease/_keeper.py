@@ -25,6 +25,8 @@ import threading
 from functools import partial
 from typing import Any, Callable, Iterable, Iterator
 
+from typing_extensions import get_args
+
 from .. import backoff
 from .._net.caller import Caller, Scope
 from .._net.http import Http
@@ -379,6 +381,18 @@ def _answer(call: Callable[..., Any], stop: WatchedEvent, *args: Any) -> Any:
     return answer
 
 
+def _checked_status(source: Callable[[], str | None]) -> str | None:
+    """Cloud refuses a heartbeat with any other value, which would cost the lease."""
+    try:
+        status = call_in_fresh_context(source)
+        if status is None or status in get_args(ConnectionState):
+            return status
+        log.warning("connection_status gave %.40r, so Cloud is told 'unknown'", status)
+    except Exception as error:
+        log.warning("connection_status raised %r, so Cloud is told 'unknown'", error)
+    return "unknown"
+
+
 def _raise_if_stopped(stop: WatchedEvent) -> None:
     if stop.is_set():
         raise Cancelled("the lease client is stopping")
@@ -414,7 +428,7 @@ class Registrar:
             leaseId=lease.lease_id,
             handlerIdentity=lease.handler_identity,
             runtimeEpoch=lease.runtime_epoch,
-            msConnectionStatus=None if status is None else call_in_fresh_context(status),
+            msConnectionStatus=None if status is None else _checked_status(status),
         )
         return self._prove(stop, "heartbeat", payload, lease.registration_id, timeout=timeout)
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from ._auth import PROOF_FIELDS, Auth
 from ._core import Answer, Json, Refusal, Request, World, new_id, signed
 
+_STATUSES = ("unknown", "connecting", "connected", "reconnecting", "disconnected", "failed")
+
 
 @dataclass
 class Lease:
@@ -88,6 +90,8 @@ class Leases:
             runtimeEpoch=str,
         )
         self._auth.check_proof(body, "runtime.heartbeat", "beeos.runtime.heartbeat.v1")
+        if body.get("msConnectionStatus", "unknown") not in _STATUSES:
+            raise Refusal(400, "invalid_argument", "unknown msConnectionStatus")
         lease = self.latest
         if lease is None or registration_id not in self._intents:
             raise Refusal(404, "not_found", "no such registration")
