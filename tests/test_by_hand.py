@@ -362,3 +362,13 @@ def test_the_harnesss_requests_match_the_same_files(cloud):
         scene()
         cloud.wait_until(lambda: sent[-1].acknowledged)
     hold_against_golden_files(cloud, *sent)
+
+
+def test_a_run_call_whose_answer_is_lost_is_repeated_with_no_key(cloud, transport, leases):
+    messages, prompt = chat.Client(transport, leases), cloud.prompt("hi")
+    (item,) = delivery.Client(transport, leases).read(count=1)
+    for operation in (RUN_START, RUN_FINISH):
+        cloud.inject(operation, drop=True, after_commit=True)
+    messages.finish_run(messages.start_run(delivery.parse(item)["prompt"]["run"]), "completed")
+    sent = cloud.requests(RUN_START) + cloud.requests(RUN_FINISH)
+    assert [each.status for each in sent] == [200] * 4 and prompt._ledger.run["state"]

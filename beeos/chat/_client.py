@@ -270,7 +270,7 @@ class Client(HttpClient):
             }
             return {**run, **fields, "lease": authority}
 
-        return self._core.call(operation, run["conversationId"], build=build, headers=idempotency())
+        return self._core.call(operation, run["conversationId"], build=build)
 
     def _keyed(self, operation: str, conversation_id: str, body: Any) -> Any:
         def key_header() -> dict[str, str]:

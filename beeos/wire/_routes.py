@@ -58,8 +58,8 @@ runtimeConversationMessagesList GET /api/v1/runtime/conversations/{}/messages
 runtimeConversationMessageCreate POST /api/v1/runtime/conversations/{}/messages
 runtimeConversationMessageGet GET /api/v1/runtime/conversations/{}/messages/{}
 runtimeConversationMessagePatch PATCH /api/v1/runtime/conversations/{}/messages/{}
-runtimeConversationRunStart POST /api/v1/runtime/conversations/{}/runs/start
-runtimeConversationRunFinish POST /api/v1/runtime/conversations/{}/runs/finish
+runtimeConversationRunStart POST /api/v1/runtime/conversations/{}/runs/start again
+runtimeConversationRunFinish POST /api/v1/runtime/conversations/{}/runs/finish again
 runtimeDeliveriesRead POST /api/v1/runtime/deliveries/read
 runtimeDeliveriesRenew POST /api/v1/runtime/deliveries/renew again
 runtimeDeliveriesAck POST /api/v1/runtime/deliveries/ack again

@@ -47,11 +47,12 @@ class Control:
             raise Refusal(400, "invalid_argument", "unknown terminalState")
         if run["epoch"] != request.lease.epoch and body["source"] != "recovery":
             raise Refusal(409, "epoch_mismatch", "only recovery finishes another lease's run")
+        status = "idempotent" if "state" in run else "finished"
         run.setdefault("state", body["terminalState"])
         run.setdefault("source", body["source"])
         if conversation.run is run:
             conversation.run = None
-        return {"status": "finished"}
+        return {"status": status}
 
     def begin_clear(self, conversation: Conversation, operation_id: str) -> Json:
         live, run = self._leases.live, conversation.run
@@ -121,6 +122,8 @@ class Control:
     def _run_report(
         self, request: Request, conversation_id: str, *more: str
     ) -> tuple[Json, Ledger]:
+        if "idempotency-key" in request.headers:
+            raise Refusal(400, "invalid_argument", "a run call declares no Idempotency-Key")
         body = request.fields(optional="", **dict.fromkeys((*_RUN, *more), str), lease=dict)
         names = ("leaseId", "handlerIdentity", "runtimeEpoch", "runtimeLeaseCredential")
         self._leases.check_authority(
