@@ -447,3 +447,41 @@ def test_dismissing_what_cloud_still_delivers_loses_no_response(cloud):
     assert not journal.unsettled(cloud.state_dir)
     cloud.serve(runs.append)
     assert (prompt.wait().outcome, prompt.reply["state"], runs) == ("outcome_unknown", "failed", [])
+
+
+def assert_ended_as_lost(cloud, prompt, outcome):
+    assert (prompt.outcome, prompt._ledger.run["state"]) == (outcome, "failed")
+    assert prompt.reply["stop_reason"] == "agent_lost" and len(cloud.messages()) == 2
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_crashed_prompt_whose_reply_cloud_gave_up_does_not_run_again(cloud, crash, idempotent):
+    prompt = cloud.prompt("hang")
+    assert crash(prompt, lambda: prompt.text and not cloud.lose_agent(prompt), idempotent) == 1
+    assert_ended_as_lost(cloud, prompt, "outcome_unknown")
+
+
+def test_a_journalled_answer_that_comes_too_late_is_no_success_and_is_kept(cloud, crash):
+    held = cloud.inject(PATCH, status=503, times=10_000, when=is_ending)
+    prompt = cloud.prompt("hi")
+    assert crash(prompt, lambda: held.hits and not cloud.lose_agent(prompt)) == 1
+    assert_ended_as_lost(cloud, prompt, "failed")
+    (entry,) = journal.unsettled(cloud.state_dir)
+    assert "agent_lost" in entry.note and entry.verdict["reply"]["body"] == "run 1 done"
+
+
+@pytest.mark.cloud()
+@pytest.mark.parametrize("finds_out", ["at its end", "after a lost answer"])
+def test_a_live_handler_whose_reply_cloud_gave_up_fails(cloud, gate, finds_out):
+    def answer(prompt):
+        yield "so far"
+        gate.wait(PATIENCE)
+
+    cloud.serve(answer)
+    prompt = cloud.prompt("hi")
+    cloud.wait_until(lambda: prompt.text)
+    cloud.lose_agent(prompt)
+    if finds_out == "after a lost answer":
+        cloud.inject(PATCH, drop=True)
+    gate.set()
+    assert_ended_as_lost(cloud, prompt.wait(), "failed")

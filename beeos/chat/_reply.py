@@ -213,6 +213,7 @@ class Stream:
         self._error: BeeOSError | None = None  # why the sender stopped; writers get it
         self.first_text_at: float | None = None  # when Cloud had stored that
         self.left_open: BeeOSError | None = None  # why Cloud takes no ending
+        self.found_ended = False  # Cloud refused a patch, since it has an ending already
 
     @property
     def text(self) -> str:
@@ -535,6 +536,7 @@ class Stream:
             has_remedy = self._take_back(refusal)
             if refusal == "closed":
                 self.left_open = error
+            self.found_ended |= refusal == "ended"
         if refusal in ("ended", "closed"):
             raise ReplyClosed(f"Cloud has ended the reply ({error})") from None
         if not has_remedy:

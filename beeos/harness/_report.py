@@ -340,10 +340,14 @@ class PromptReport(CallReport):
             stream = core_of(self._read_reply(stream.ids, last_try=self.last_try))
             stream.restore(verdict["reply"])
         self._end_reply(stream, last_try=self.last_try)
-        if verdict["response"]["outcome"] == "succeeded" and stream.ending == _assumed.FAILED:
-            # Cloud refused its content.
-            verdict = {"response": _assumed.prompt_response(self.id, _assumed.FAILED)}
-        self._finish_run(stream.ending or _assumed.FAILED)
+        ending, outcome = stream.ending or _assumed.FAILED, verdict["response"]["outcome"]
+        if stream.found_ended:
+            ending = core_of(self._read_reply(stream.ids, last_try=self.last_try)).ending or ending
+        if outcome == "succeeded" and ending == _assumed.LOST:
+            self.refusals.append("Cloud had ended the reply as agent_lost before it got the answer")
+        if outcome == "succeeded" and ending.state == "failed":  # by Cloud's doing
+            verdict = {"response": _assumed.prompt_response(self.id, ending)}
+        self._finish_run(ending)
         return super().close(verdict, recovering=recovering)
 
     def _check_earlier_work(self, idempotent: bool) -> JsonObject | None:

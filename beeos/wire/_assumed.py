@@ -80,6 +80,7 @@ COMPLETED = Ending("completed", "end_turn")
 FAILED = Ending("failed", "error")
 CANCELLED = Ending("cancelled", "user_stop")
 TIMED_OUT = Ending("failed", "timeout")
+LOST = Ending("failed", "agent_lost")  # only Cloud ends a reply so, when it gives up on us
 
 
 def record_of(message: Any) -> JsonObject:
@@ -371,8 +372,10 @@ def ending_for(response: JsonObject) -> Ending:
 
 
 def ending_of(row: Message) -> Ending | None:
-    state = row.get("state") or "completed"
-    return None if state == "streaming" else Ending(state, row.get("stop_reason") or "end_turn")
+    ending = Ending(row.get("state") or "completed", row.get("stop_reason") or "end_turn")
+    if ending.state == "streaming":
+        return None
+    return LOST if ending.stop_reason == LOST.stop_reason else ending
 
 
 def patch_refusal(error: ApiError) -> str | None:
@@ -392,7 +395,7 @@ def patch_refusal(error: ApiError) -> str | None:
 def has_taken_effect(patch: MessagePatch, row: Message) -> bool:
     """Whether the stored row shows a patch whose answer was lost."""
     if "state" in patch:
-        return ending_of(row) is not None
+        return ending_of(row) not in (None, LOST)
     held = utf8(str(row.get("body", "")))[patch.get("body_from", 0) :]
     text = patch.get("body", patch.get("body_append"))
     same_parts = "parts" not in patch or patch["parts"] == row.get("parts")

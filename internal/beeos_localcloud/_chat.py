@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import time
 from dataclasses import dataclass, field
-from typing import Callable
+from typing import Any, Callable
 
-from ._core import Json, Refusal, Request, World, found, leased, new_id, route
+from ._core import Json, Refusal, Request, World, dumps, found, leased, new_id, route
 
 _ENDINGS = ("completed", "failed", "refused", "cancelled")
 _REASONS = "end_turn max_tokens tool_use user_stop timeout error refused content_filter"
@@ -186,7 +187,8 @@ class Chat:
             except UnicodeEncodeError:
                 raise Refusal(400, "invalid_argument", "the text is not Unicode") from None
             message.body[0 if "body" in patch else len(message.body) :] = text
-            message.fields.update({k: v for k, v in patch.items() if not k.startswith("body")})
+            kept = {name: value for name, value in patch.items() if not name.startswith("body")}
+            message.fields.update(json.loads(dumps(kept), object_pairs_hook=_as_jsonb))
             message.fields["updated_at"] = self._world.stamp()
             message.patches.append({**patch, "epoch": request.lease.epoch, "at": time.monotonic()})
             message.keys.add(key)
@@ -197,6 +199,11 @@ class Chat:
         if conversation.fields["state"] != "open":
             raise Refusal(410, "conversation_closed", "the conversation is closed")
         return conversation
+
+
+def _as_jsonb(members: list[tuple[str, Any]]) -> Json:
+    """Cloud's database keeps an object's keys in an order of its own."""
+    return dict(sorted(members, key=lambda member: (len(member[0]), member[0])))
 
 
 def _well_formed(patch: Json, ending: bool) -> bool:

@@ -388,6 +388,15 @@ class LocalCloud:
     def expire_lease(self) -> None:
         self._change_lease(expires=self._world.now() - 10)
 
+    def lose_agent(self, prompt: Operation) -> None:
+        """End a prompt's open reply with agent_lost, as Cloud does when it gives up on an agent."""
+        with self._world.changed:
+            conversation = self._chat.conversation(prompt.params["conversationId"])
+            fields = conversation.messages[prompt.params["replyMessageId"]].fields
+            if fields["state"] == "streaming":
+                fields.update(state="failed", stop_reason="agent_lost")
+            self._world.changed.notify_all()
+
     def drop_socket(self, name: str, code: int | None = None) -> None:
         """Cut "realtime", "terminal" or "canvas" once it is connected, or close it with `code`."""
         self._endpoint(name).drop(code)
