@@ -114,7 +114,9 @@ def _operation_files(cloud, clients, prompt, item):
 def _gateway(cloud, clients, prompt, item):
     client = clients.gateway
     client.agents.sync({"agents": [{"id": ODD, "name": "a b"}]})
-    client.agents.update(ODD, {"description": "new"}, version=1)
+    client.agents.update(
+        ODD, {"description": "new"}, version=client.agents.get(ODD)["resource_version"]
+    )
     client.agents.report_template_origin(ODD, "template")
     assert {"description": "new", "templateId": "template"}.items() <= client.agents.get(
         ODD

@@ -132,9 +132,16 @@ def test_a2a_errors_are_returned(cloud, client):
     assert client.a2a.rpc(cloud.agent_id, "message/send", {})["ok"]
 
 
-def test_a_stale_agent_version_is_refused(cloud, client):
-    with pytest.raises(ApiError, match="412"):
-        client.agents.update(cloud.agent_id, {}, version=0)
+def test_an_agent_is_updated_by_its_resource_version_alone(cloud, client):
+    agent = client.agents.get(cloud.agent_id)
+    with pytest.raises(ConfigError, match="resource_version"):
+        client.agents.update(cloud.agent_id, {}, version=agent["version"])
+    changed = client.agents.update(
+        cloud.agent_id, {"version": "7"}, version=agent["resource_version"]
+    )
+    for wrong in (agent["resource_version"], changed["version"]):
+        with pytest.raises(ApiError, match="412"):
+            client.agents.update(cloud.agent_id, {}, version=wrong)
 
 
 def test_an_mcp_stream_is_handed_over_unread(client):

@@ -148,13 +148,15 @@ class Client(HttpClient):
 
 class Agents(Group):
     def get(self, agent_id: str) -> Any:
-        """One agent, with its `version`."""
+        """One agent, with the `resource_version` that `update` needs."""
         return self._call("agentGet", agent_id)
 
     def update(self, agent_id: str, patch: Mapping[str, Any], *, version: int | str) -> Any:
-        """Change an agent, if it is still at `version`."""
-        headers = {"If-Match": '"' + str(version).strip('"') + '"'}
-        return self._call("agentUpdate", agent_id, body=patch, headers=headers)
+        """Change an agent, if its `resource_version` is still `version`."""
+        number = str(version).strip('"')
+        if not number.isdecimal():
+            raise ConfigError("version is the agent's resource_version, not its declared version")
+        return self._call("agentUpdate", agent_id, body=patch, headers={"If-Match": f'"{number}"'})
 
     def sync(self, body: Mapping[str, Any]) -> Any:
         """Declare all of the instance's agents. Those left out are deactivated."""

@@ -55,7 +55,7 @@ class Gateway:
         for each in declared:
             name = ids.get(each["name"]) or each.get("id") or new_id()
             agent = self.agents.setdefault(name, _agent(name, each["name"]))
-            agent.update(each, active=True, version=agent["version"])  # ours is for If-Match
+            agent.update(each, active=True, resource_version=agent["resource_version"] + 1)
         self.declared, self.declared_epoch = declared, int(lease.epoch)
         if names:
             self.agent_id = self.active[names[0]]
@@ -67,6 +67,10 @@ class Gateway:
         }
 
     @signed("agentGet", "GET /agents/*")
+    def get(self, request: Request, agent_id: str) -> Answer:
+        agent = self.agent(request, agent_id)
+        return Answer(200, agent, {"ETag": _etag(agent)})
+
     def agent(self, request: Request, agent_id: str) -> Json:
         agent: Json = found(self.agents, agent_id, "agent")
         return agent
@@ -74,9 +78,9 @@ class Gateway:
     @signed("agentUpdate", "PATCH /agents/*")
     def update(self, request: Request, agent_id: str) -> Json:
         agent = self.agent(request, agent_id)
-        if request.headers.get("if-match") != f'"{agent["version"]}"':
-            raise Refusal(412, "version_mismatch", "If-Match is not the agent's version")
-        agent.update(_object(request), id=agent_id, version=agent["version"] + 1)
+        if request.headers.get("if-match") != _etag(agent):
+            raise Refusal(412, "version_mismatch", "If-Match is not the agent's resource_version")
+        agent.update(_object(request), id=agent_id, resource_version=agent["resource_version"] + 1)
         return agent
 
     @signed("agentTemplateOriginReport", "POST /agents/*/template-origin")
@@ -191,7 +195,11 @@ class Gateway:
 
 
 def _agent(agent_id: str, name: str) -> Json:
-    return {"id": agent_id, "name": name, "version": 1, "active": True}
+    return {"id": agent_id, "name": name, "version": "1.0.0", "resource_version": 1, "active": True}
+
+
+def _etag(agent: Json) -> str:
+    return f'"{agent["resource_version"]}"'
 
 
 def _checked_agent(agent: Any) -> Json:
