@@ -249,16 +249,30 @@ class Tokens(Group):
 
 
 class Connectors(Group):
-    def call(self, rpc: Mapping[str, Any], *, timeout: float = 60.0) -> Any:
-        """One MCP JSON-RPC call that is answered in JSON. It is never repeated."""
-        return self._call("agentConnectorMcp", body=rpc, timeout=timeout)
+    """MCP's JSON-RPC, passed through. A tool may have effects, so no call is ever repeated."""
+
+    def call(
+        self,
+        rpc: Mapping[str, Any],
+        *,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 60.0,
+    ) -> Any:
+        """Gives the response, even from an event stream, and None for a notification."""
+        headers = {"Accept": "application/json", **(headers or {})}
+        with self.stream(rpc, headers=headers, timeout=timeout) as answer:
+            if answer.read() and "event-stream" in answer.headers.get("Content-Type", "").lower():
+                return _agents.response_among(answer.read())
+            return answer.json()
 
     def stream(
         self, rpc: Any, *, headers: Mapping[str, str] | None = None, timeout: float = 600.0
     ) -> Response:
         """The same call with its answer unread. Use it in `with`; `timeout` covers all of it."""
         route = ROUTES["agentConnectorMcp"]._replace(accept="application/json, text/event-stream")
-        return self._caller.request(route, body=rpc, headers=headers, timeout=timeout, stream=True)
+        return self._caller.request(
+            route, body=rpc, headers=headers, timeout=timeout, retry=ONCE, stream=True
+        )
 
 
 class Automations(Group):

@@ -1,10 +1,11 @@
-"""Declaring agents, and asking another one. These shapes are assumed."""
+"""Declaring agents, asking another one, and calling a connector. These shapes are assumed."""
 
 from __future__ import annotations
 
 from typing import Any, Iterable, Mapping, NamedTuple
 
-from ._json import as_object
+from ..errors import ProtocolError
+from ._json import as_object, decode
 from ._turns import first_text, objects
 from ._types import JsonObject
 
@@ -103,3 +104,13 @@ def _text(holder: JsonObject) -> str:
     """Of an artifact, or of a message unless that is our own."""
     parts = [] if _is_users(holder) else objects(holder.get("parts"))
     return "".join(first_text(part.get("text")) for part in parts)
+
+
+def response_among(events: bytes) -> JsonObject:
+    """The JSON-RPC response in MCP's event stream, where notices and requests may come first."""
+    for event in b"\n".join(events.splitlines()).split(b"\n\n"):
+        data = b"".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))
+        message = as_object(decode(data)) if data.strip() else {}
+        if "result" in message or "error" in message:
+            return message
+    raise ProtocolError("the connector's stream ended with no response")

@@ -11,6 +11,8 @@ from ._chat import Chat
 from ._core import Answer, Json, Refusal, Request, World, dumps, exactly, found, new_id, signed
 from ._leases import Leases
 
+_MCP_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+
 
 class Gateway:
     def __init__(self, world: World, leases: Leases, chat: Chat, a2a_version: str) -> None:
@@ -149,8 +151,17 @@ class Gateway:
     def mcp(self, request: Request) -> Json | Answer:
         """One connector, with one tool that returns its arguments."""
         call = request.fields(optional="id params", jsonrpc=str, method=str)
-        arguments = dumps((call.get("params") or {}).get("arguments")).decode()
+        if "id" not in call:
+            return Answer(202, None)  # a notification
+        params = call.get("params") or {}
+        arguments, asked = dumps(params.get("arguments")).decode(), params.get("protocolVersion")
         results: dict[str, Json] = {
+            "initialize": {
+                "protocolVersion": asked if asked in _MCP_VERSIONS else _MCP_VERSIONS[-1],
+                "capabilities": {"tools": {}},
+                "serverInfo": {"name": "local-connector", "version": "1"},
+            },
+            "ping": {},
             "tools/list": {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]},
             "tools/call": {"content": [{"type": "text", "text": arguments}]},
         }
@@ -226,5 +237,6 @@ def _object(request: Request) -> Json:
 
 
 def _rpc(call: Json, result: Json | None) -> Json:
-    outcome = {"result": result} if result else {"error": {"code": -32601, "message": "no method"}}
+    unknown = {"error": {"code": -32601, "message": "no method"}}
+    outcome = unknown if result is None else {"result": result}
     return {"jsonrpc": "2.0", "id": call.get("id"), **outcome}
