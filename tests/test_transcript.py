@@ -47,8 +47,46 @@ def test_prompts_without_an_answer_join_the_next(cloud, given):
 def test_a_prompt_without_words_still_says_something(cloud, given):
     cloud.prompt(" ").wait()
     assert given[20] == [user("[empty message]")]
-    cloud.prompt("", files={"a.txt": b"a"}).wait()
-    assert given[1][1:] == [{"role": "assistant", "content": "Fine."}, user("[attached: a file]")]
+    cloud.prompt("", files={"a.png": b"a"}).wait()
+    assert given[1][1:] == [{"role": "assistant", "content": "Fine."}, user("[attached: a.png]")]
+
+
+def shown(name, text):
+    return f"[attached: {name}]\n{text}\n[end of {name}]"
+
+
+def test_small_text_is_shown_whatever_its_type_and_all_else_is_named(cloud, given):
+    texts = {"notes.txt": "\ufeffé\r\n", "Makefile": "all:", "app.ts": "let a", "empty.log": ""}
+    others = {"a.pdf": b"%PDF", "old.csv": b"\xe9", "wide.txt": b"a\0", "big.txt": b"a" * 32_769}
+    files = {**{name: text.encode() for name, text in texts.items()}, **others}
+    cloud.prompt("read", files=files).wait()
+    wanted = [shown(name, text.lstrip("\ufeff")) for name, text in texts.items()]
+    wanted += [f"[attached: {name}]" for name in others]
+    assert given[0] == [user("\n".join([*wanted, "read"]))]
+    assert len(cloud.requests("storageGet")) == 3 * 6  # for each limit, not the PDF or the big one
+    cloud.prompt("again").wait()
+    assert given[20][0] == user("".join(f"[attached: {name}]\n" for name in files) + "read")
+
+
+def test_the_bound_holds_for_all_files_together(cloud, given):
+    sizes = {"a": 32_768, "b": 32_768, "c": 32_768, "d": 32_000, "e": 769, "f": 768}
+    cloud.prompt("read", files={name: b"x" * size for name, size in sizes.items()}).wait()
+    content = given[0][0]["content"]
+    assert content.count("x") == 128 << 10 and "[attached: e]\n[attached: f]\nx" in content
+
+
+def test_a_name_stays_on_its_line(cloud, given):
+    cloud.prompt("read", files={"a\n\nb.txt": b"text"}).wait()
+    assert given[0] == [user(shown("a b.txt", "text") + "\nread")]
+
+
+def test_a_file_that_is_gone_is_named_and_costs_no_reply(cloud, caplog):
+    cloud.serve(lambda prompt: prompt.messages(0)[0]["content"])
+    cloud.inject("storageGet", status=404, times=99)
+    gone = [{"type": "file", "blobRef": ref} for ref in ("gone", "..")]
+    asked = cloud.prompt("read", attachments=gone, files={"a.txt": b"a"}).wait()
+    assert asked.text == "[attached: a file]\n" * 2 + "[attached: a.txt]\nread"
+    assert caplog.text.count("cannot be read") == 3
 
 
 def test_the_agents_opening_turn_is_kept(cloud, given):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import re
 import sys
@@ -10,13 +11,21 @@ import threading
 import unicodedata
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Callable, Dict, Iterable, Sequence
+from typing import IO, TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, Sequence
 
 from .._net.caller import Caller, ForeignAnswer, is_temporary
 from .._net.http import Transport
 from .._runtime.host import expand
 from ..backoff import persistent_for
-from ..errors import ApiError, LimitError, ProtocolError
+from ..errors import (
+    ApiError,
+    BeeOSError,
+    Cancelled,
+    LeaseLost,
+    LimitError,
+    ProtocolError,
+    is_transient,
+)
 from ..wire import _turns
 from ..wire._assumed import NO_SUCH_ROUTE
 from ..wire._json import as_object, utf8
@@ -28,6 +37,7 @@ if TYPE_CHECKING:
     from ..gateway import Client as GatewayClient
     from ..gateway._transfer import Progress
 
+log = logging.getLogger("beeos.chat")
 
 MAX_READ = 32 << 20
 # On Windows these name a device, in any folder and with any suffix.
@@ -177,6 +187,8 @@ class Turn:
 # A conversation in the form that chat models take.
 
 
+MAX_SHOWN_FILE, MAX_SHOWN_FILES = 32 << 10, 128 << 10  # bytes of one attachment, and of a prompt's
+_NOT_TEXT = re.compile("image/(?!svg)|audio/|application/(pdf|zip)", re.IGNORECASE)
 _EMPTY = "[empty message]"
 _NOTHING_EARLIER = "[no earlier message is shown]"
 
@@ -185,8 +197,12 @@ def messages(
     earlier: Iterable[Turn], text: str, attachments: Sequence[Attachment]
 ) -> list[dict[str, str]]:
     """The earlier turns and then a prompt. Strict models want the user first, and roles in turn."""
-    said = [(turn.role, _content(turn.text, turn.attachments)) for turn in earlier]
-    said.append(("user", _content(text, attachments) or _EMPTY))
+    # Cloud is not asked about earlier files, or one that is gone would slow every later prompt.
+    said = [
+        (turn.role, _content([_label(_turns.file_name(f)) for f in turn.attachments], turn.text))
+        for turn in earlier
+    ]
+    said.append(("user", _content(list(_shown(attachments)), text) or _EMPTY))
     found: list[dict[str, str]] = []
     for role, content in said:
         if not content:
@@ -200,9 +216,41 @@ def messages(
     return found
 
 
-def _content(text: str, attachments: Sequence[Attachment]) -> str:
-    # `file.name` may ask Cloud, and a file that is gone must not fail every later prompt.
-    files = [f"[attached: {_turns.file_name(file) or 'a file'}]" for file in attachments]
+def _shown(attachments: Sequence[Attachment]) -> Iterator[str]:
+    """Each file's name, with its text if there is room for that."""
+    room = MAX_SHOWN_FILES
+    for file in attachments:
+        name, text = _turns.file_name(file), None
+        try:
+            name = file.name
+            text = _text_of(file, min(room, MAX_SHOWN_FILE))
+        except (BeeOSError, ModuleNotFoundError) as error:  # a copy may lack `gateway`
+            if is_transient(error) or isinstance(error, (Cancelled, LeaseLost)):
+                raise
+            log.warning("an attachment is only named to the model, as it cannot be read: %s", error)
+        if text is None:
+            yield _label(name)
+        else:
+            room -= len(text.encode())
+            yield f"{_label(name)}\n{text}\n{_label(name, 'end of')}"
+
+
+def _text_of(file: Attachment, limit: int) -> str | None:
+    """A file's type says too little: source code and logs often have none."""
+    if _NOT_TEXT.match(file.mime_type):
+        return None
+    try:
+        text = file.read(limit).decode("utf-8-sig")
+    except (LimitError, UnicodeDecodeError):
+        return None
+    return None if "\0" in text else text
+
+
+def _label(name: str, what: str = "attached:") -> str:
+    return f"[{what} {' '.join(name[:200].split()) or 'a file'}]"
+
+
+def _content(files: list[str], text: str) -> str:
     lines = [*files, text] if text.strip() else files
     return utf8("\n".join(lines)).decode()  # a model's client cannot send a lone surrogate
 

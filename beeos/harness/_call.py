@@ -156,7 +156,7 @@ class Prompt(Call):
         """Up to `limit` earlier turns and then this prompt, as `{"role", "content"}` dicts of text.
 
         The first and the last are the user's, the roles alternate, and no content is blank.
-        It waits for Cloud, as `history` does.
+        Files are named, and this prompt's small text files are there in full. It waits for Cloud.
         """
         return messages(self.history(limit), self.text, self.attachments)
 
