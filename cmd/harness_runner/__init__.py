@@ -1,3 +1,24 @@
 """The `harness-runner` command: flags, signals, logging and exit codes."""
 
+import sys
+
 __all__: "list[str]" = []
+
+
+def _has_our_sdk() -> bool:
+    try:
+        import beeos
+    except ImportError:
+        return False
+    return "Harness" in getattr(beeos, "__all__", ())
+
+
+# Here, because every other module of the command imports the SDK.
+if not _has_our_sdk():
+    print(
+        "harness-runner: the package `beeos` here is not this SDK, most likely because the "
+        "vendor's client of that name on PyPI has replaced it, so run `pip uninstall beeos` and "
+        "install this project again with `--force-reinstall` (its README says how to have both)",
+        file=sys.stderr,
+    )
+    sys.exit(2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import base64
 import difflib
+import importlib.metadata
 import os
 import sys
 from collections import Counter
@@ -22,6 +23,10 @@ from ._lifetime import interruptibly
 from ._logs import SETTINGS
 
 _Findings = Iterator[Tuple[str, str]]
+_CLASH = (
+    "the vendor's `beeos` from PyPI is installed too, and this SDK has its import name, so that "
+    "client cannot be imported here (the README says how to have both)"
+)
 _ADVICE = {
     "certificate": "For a private CA set REQUESTS_CA_BUNDLE; also check this machine's date",
     "timeout": "Check the URL, the firewall and HTTPS_PROXY",
@@ -46,6 +51,7 @@ def _check_all(args: argparse.Namespace) -> int:
                 print(f"FAIL  {name}: {line}")
             return False
 
+    check("package", _check_package)
     if check("settings", lambda: _check_settings(_settings.from_environment(args.flags))):
         settings = _settings.resolve(_settings.from_environment(args.flags))
         has_key = check("key", lambda: _check_key(settings.key_file))
@@ -70,6 +76,12 @@ def _check_all(args: argparse.Namespace) -> int:
     if failed:
         print(f"harness-runner: {len(failed)} of the checks failed", file=sys.stderr)
     return 2 if any(isinstance(error, ConfigError) for error in failed) else int(bool(failed))
+
+
+def _check_package() -> _Findings:
+    """Had it replaced ours, the command would not have started."""
+    if any(importlib.metadata.distributions(name="beeos")):
+        yield "warn", _CLASH
 
 
 def _check_settings(given: dict[str, object]) -> _Findings:
