@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import json
 import os
 import signal
@@ -9,7 +11,18 @@ import pytest
 
 from beeos import Harness, keygen, load_key
 from beeos.errors import ConfigError
-from support import INSTANCE, PATIENCE, READ, RUNNER, TESTDATA, TEXT, posix_only, runner, until
+from support import (
+    INSTANCE,
+    PATIENCE,
+    READ,
+    RUNNER,
+    TESTDATA,
+    TEXT,
+    posix_only,
+    runner,
+    until,
+    with_library,
+)
 
 SETTINGS = {
     "AGENT_GATEWAY_URL": "http://127.0.0.1:9",  # never dialled: each case fails before that
@@ -174,6 +187,21 @@ def test_keygen_prints_the_public_key_and_never_overwrites():
     assert runner("keygen", "key.json").stdout.strip() in repr(load_key("key.json"))
     again = runner("keygen", "key.json")
     assert again.returncode == 2 and "already exists" in again.stderr
+
+
+@with_library("cryptography")
+def test_keygen_and_doctor_print_the_der_form_and_the_fingerprint(cloud):
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    made = runner("keygen", "key.json").stderr
+    env = {**os.environ, **cloud.environment, "BEEOS_KEY_FILE": "key.json"}
+    raw = load_key("key.json").public_key
+    form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    der = base64.b64encode(Ed25519PublicKey.from_public_bytes(raw).public_bytes(*form)).decode()
+    key_id = hashlib.sha256(raw).hexdigest()
+    for said in (made, runner("doctor", env=env).stdout):
+        assert f"DER form {der}\n" in said and f"{key_id} (" in said and f" {key_id[:16]})" in said
 
 
 def test_keygen_with_no_path_writes_where_the_commands_look(cloud, tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import base64
 import contextlib
 import io
 import os
@@ -14,7 +13,7 @@ import beeos
 from beeos._command import require_posix, settings
 from beeos.errors import ConfigError
 
-from . import _lifetime, _logs
+from . import _key, _lifetime, _logs
 from ._agent import ACP_VALUES, OPTIONS, load_agent
 from ._escapes import printable
 
@@ -118,8 +117,9 @@ def _keygen(args: argparse.Namespace) -> None:
     named = args.path or args.key_file or settings.from_variables("key_file")
     path = named or settings.DEFAULT_KEY_FILE
     key = beeos.keygen(path)
-    print(f"wrote {path}; bind an instance in Cloud to this public key:", file=sys.stderr)
-    print(base64.b64encode(key.public_key).decode())
+    print(f"wrote {path}. To bind an instance, Cloud may ask for its public key:", file=sys.stderr)
+    print(_key.in_base64(key), flush=True)  # alone on stdout, for scripts
+    print(*_key.other_forms(key), sep="\n", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import base64
 import difflib
 import importlib.metadata
 import os
@@ -17,6 +16,7 @@ from beeos import BeeOSError, Transport, _command, gateway, grants, journal, loa
 from beeos._command import settings as _settings
 from beeos.errors import ApiError, ConfigError, GrantError
 
+from . import _key
 from ._acp import confined
 from ._agent import secret_paths
 from ._lifetime import interruptibly
@@ -106,7 +106,9 @@ def _check_settings(given: dict[str, object]) -> _Findings:
 
 
 def _check_key(path: Path) -> _Findings:
-    yield "ok", f"public key {base64.b64encode(load_key(path).public_key).decode()}"
+    key = load_key(path)
+    for form in (f"public key {_key.in_base64(key)}", *_key.other_forms(key)):
+        yield "ok", form
     if os.name == "posix" and path.stat().st_mode & 0o007:
         yield "warn", f"other users can read it; run chmod 600 {path}"
 
