@@ -29,6 +29,8 @@ from .harness._relay import ask
 from .journal import dismiss, holder
 from .lease._identity import check_default_folder
 from .lease._identity import load as load_identity
+from .wire._agents import send_params
+from .wire._agents import task as read_task
 from .wire._json import format_time
 from .wire._routes import ROUTES, check_encrypted
 from .wire._turns import text as text_of
@@ -36,8 +38,8 @@ from .wire._types import Message
 
 __all__ = [
     "POSIX_ONLY", "TRACE", "ask", "check_default_folder", "check_encrypted", "create_file",
-    "dismiss", "expand", "format_time", "handling_signals", "holder", "load_identity",
-    "require_posix", "settings", "stop_signals", "text_of", "wait_for_end",
+    "dismiss", "expand", "format_time", "handling_signals", "holder", "load_identity", "read_task",
+    "require_posix", "send_params", "settings", "stop_signals", "text_of", "wait_for_end",
 ]  # fmt: skip
 
 _TIMEOUT = 5.0

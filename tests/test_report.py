@@ -24,12 +24,32 @@ def test_a_report_says_what_cloud_took_and_holds_nothing_private(cloud, spawn, t
     text = (tmp_path / "beeos-report.txt").read_text()
     found = {name: verdict for verdict, name in re.findall(r"^(\w.{8})  (.*)", text, re.M)}
     assert [name for name in found if found[name].strip() == "refused"] == ["runs/finish"]
-    assert "422 unknown_field" in text and found["terminal frames"].strip() == "not seen"
-    for name in ("agent sync", "Stop as a chat_cancel row", "attachment as a file id", "file part"):
-        assert found[name] == "confirmed"
+    assert "422 unknown_field" in text and "A2A 1.0: " in text
+    assert found["terminal frames"].strip() == found["U+0000 is refused"].strip() == "untried"
+    # The report ends before the first heartbeat is due, unless the machine is slow.
+    assert {name for name in found if found[name].strip() == "not seen"} - {
+        "connection status in a heartbeat"
+    } == {"history boundary", "Stop as session/cancel", "conversation by context"}
+    assert not [each for each in cloud.requests("agentConnectorMcp") if b"tools/" in each.body]
     private = [*cloud._leases.latest.credentials, *first._ledger.grants, *cloud._realtime._tokens]
     assert not [each for each in [*private, "my-secret", "Clerk", "inst_"] if each in text]
     assert not re.search(r"[0-9a-f]{8}-", text)
+
+
+@pytest.mark.cloud(agent_finds_inputs=False, a2a_version="0.3")
+@posix_only("SIGTERM")
+def test_a_less_kind_cloud_shows_in_the_report(cloud, spawn, tmp_path):
+    cloud.inject("agentConnectorMcp", status=403, code="no_connector")
+    cloud.inject("agentGet", status=200, body={"name": "Clerk", "version": 1})
+    process = spawn("doctor", "--report")
+    cloud.wait_until(lambda: cloud._realtime.connections)
+    cloud.prompt("hi").wait()
+    cloud.prompt("file", files={"a.txt": b"a"}).wait()
+    process.terminate()
+    assert process.wait(PATIENCE) == 0
+    text = (tmp_path / "beeos-report.txt").read_text()
+    refused = {"attachment among the agent's files", "agent's resource_version", "MCP initialize"}
+    assert set(re.findall("^refused +(.*)", text, re.M)) == refused and "A2A 0.3: " in text
 
 
 def test_it_refuses_beside_a_live_harness(cloud, tmp_path):

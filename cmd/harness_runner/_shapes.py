@@ -10,6 +10,7 @@ from typing import Any
 # The shapes that a call shows: by its operation id, and by what the request must hold.
 _CALLS = {
     "registration": ("runtimeRegister", ""),
+    "connection status in a heartbeat": ("runtimeHeartbeat", '"msConnectionStatus":'),
     "agent sync": ("agentSync", ""),
     "realtime token": ("runtimeRealtimeTokenCreate", ""),
     "grant key set": ("GET", ""),
@@ -26,17 +27,34 @@ _CALLS = {
     "cancelled ending": ("runtimeConversationMessagePatch", '"stop_reason":"user_stop"'),
     "history page": ("runtimeConversationMessagesList", ""),
     "v2 routes under the lease": ("conversationMessagesList", ""),
-    "attachment as a file id": ("agentFileResolve", ""),
+    "attachment by the operation's route": ("runtimeInputFilesResolve", ""),
+    "attachment among the agent's files": ("agentFileResolve", ""),
     "acknowledgement": ("runtimeDeliveriesAck", ""),
     "history boundary": ("runtimeHistoryBoundary", ""),
 }
-# The shapes that are judged otherwise, or that a report has no way to bring about.
+# The shapes that are judged otherwise.
 _OTHERS = (
     "delivery record", "prompt params", "grant on a delivery", "prompt's own row", "order of pages",
-    "Stop as a chat_cancel row", "Stop as session/cancel", "conversation by context",
-    "patch refusals", "recovery under a later lease", "requests from other agents",
-    "terminal frames", "canvas frames",
+    "reply names its prompt", "parts come back by value", "attachment as its link states",
+    "agent's resource_version", "A2A message/send", "A2A task", "MCP initialize",
+    "MCP notification", "Stop as a chat_cancel row", "Stop as session/cancel",
+    "conversation by context", "requests from other agents",
 )  # fmt: skip
+# Those that a report cannot bring about, or not without harm, each with the reason.
+_UNTRIED = {
+    "output file read back": "the bodies that send an output are unpublished",
+    "U+0000 is refused": "it would provoke an error in Cloud's database",
+    "unknown connection status is refused": "it would cost the lease",
+    "sync under a new lease": "the lease would have to run out",
+    "recovery under a later lease": "the lease would have to run out",
+    "reply ended as agent_lost": "a reply would have to be abandoned",
+    "run calls are safe to repeat": "a second one might displace the run",
+    "If-Match": "it would change the agent",
+    "key's fingerprint": "compare the one from `doctor` with the one that Cloud shows",
+    "patch refusals": "they come only with a fault",
+    "terminal frames": "it would open a shell",
+    "canvas frames": "it needs a second party",
+}
 _NAME = re.compile(r"[A-Za-z_.]{1,48}")  # a field's name or an error's code, but no id
 
 
@@ -60,9 +78,8 @@ class Findings:
         if operation == "runtimeDeliveriesRead" and isinstance(answer, dict):
             for delivery in answer.get("deliveries") or ():
                 self._observe_delivery(delivery)
-        passing = status in (401, 408, 425, 429) or status >= 500  # says nothing of the shape
         rolled = operation == "runtimeRegister" and status == 409
-        for name, (prefix, marker) in () if passing or rolled else _CALLS.items():
+        for name, (prefix, marker) in () if is_passing(status) or rolled else _CALLS.items():
             if operation.startswith(prefix) and marker in str(sent):
                 taken = status < 300 and (status == 204 or isinstance(answer, dict))
                 self.note(name, taken, f"{status} {shape(answer) if taken else _code(answer)}")
@@ -71,6 +88,8 @@ class Findings:
         lines = ["What Cloud said of each wire shape that beeos assumes.", ""]
         for name, verdict in self._verdicts.items():
             lines += [f"{verdict:9}  {name}", *(f"{'':13}{note}" for note in self._notes[name])]
+        for name, why in _UNTRIED.items():
+            lines += [f"{'untried':9}  {name}", f"{'':13}{why}"]
         return "\n".join(lines) + "\n"
 
     def _observe_delivery(self, delivery: Any) -> None:
@@ -90,6 +109,11 @@ class Findings:
         if str(request.get("method")).startswith("session/") and "conversationId" not in params:
             command = shape(record.get("command"))
             self.note("conversation by context", "runtimeConversationUid" in command, command)
+
+
+def is_passing(status: int) -> bool:
+    """Such an answer says nothing of a shape."""
+    return status in (401, 408, 425, 429) or status >= 500
 
 
 def shape(value: Any, depth: int = 3) -> str:
