@@ -155,11 +155,11 @@ class Declaration:
         return self._body is not None and (held is None or held != self._declared_under)
 
     def say_if_none(self) -> None:
-        """Another process may have declared some, so this is no error."""
+        """The program may declare its own, so this is no error."""
         if self._body is None and self._takes_prompts:
             logging.getLogger("beeos.agents").warning(
                 "this start declares no agent, and people can write only to a declared one. "
-                "Unless the instance has one already, give --agent-name NAME (agent_name=)"
+                "Unless your own code declares one, give --agent-name NAME (agent_name=)"
             )
 
     def on_lease(self) -> None:
