@@ -59,6 +59,17 @@ def test_a_stream_that_ends_with_no_response_is_an_error(cloud, connectors):
         connectors.call(PING)
 
 
+def test_an_empty_answer_to_a_request_is_an_error(cloud, connectors):
+    cloud.inject(MCP, status=202, body=b"")
+    with pytest.raises(ProtocolError):
+        connectors.call(PING)
+
+
+def test_the_local_connector_has_no_other_tool(connectors):
+    call = {**PING, "method": "tools/call", "params": {"name": "eco"}}
+    assert connectors.call(call)["error"]["code"] == -32602
+
+
 @pytest.mark.parametrize("way", ["call", "stream"])
 def test_the_callers_headers_are_sent_and_no_key_makes_it_repeat(cloud, connectors, way):
     cloud.inject(MCP, drop=True, after_commit=True)

@@ -261,9 +261,10 @@ class Connectors(Group):
         """Gives the response, even from an event stream, and None for a notification."""
         headers = {"Accept": "application/json", **(headers or {})}
         with self.stream(rpc, headers=headers, timeout=timeout) as answer:
-            if answer.read() and "event-stream" in answer.headers.get("Content-Type", "").lower():
-                return _agents.response_among(answer.read())
-            return answer.json()
+            if "id" not in rpc:
+                return None
+            is_stream = "event-stream" in answer.headers.get("Content-Type", "").lower()
+            return _agents.response_among(answer.read()) if is_stream else decode(answer.read())
 
     def stream(
         self, rpc: Any, *, headers: Mapping[str, str] | None = None, timeout: float = 600.0

@@ -166,6 +166,9 @@ class Gateway:
             "tools/call": {"content": [{"type": "text", "text": arguments}]},
         }
         answer = _rpc(call, results.get(call["method"]))
+        if call["method"] == "tools/call" and params.get("name") != "echo":
+            unknown = {"code": -32602, "message": "no such tool"}
+            answer = {"jsonrpc": "2.0", "id": call["id"], "error": unknown}
         if "text/event-stream" not in request.headers.get("accept", ""):
             return answer
         events = [b"event: message\n", b"data: " + dumps(answer) + b"\n\n"]
