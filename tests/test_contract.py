@@ -60,7 +60,7 @@ def test_a_body_that_cannot_be_made_is_logged_and_asked_for_again(cloud, caplog)
     bodies = iter([lambda: 1 / 0, lambda: None, lambda: {"agents": [{"name": "Clerk"}]}])
     cloud.serve(print, agent_sync=lambda lease: next(bodies)())
     assert cloud.wait_until(lambda: cloud.agents) and len(cloud.requests(SYNC)) == 1
-    assert "division by zero" in caplog.text and "must give a dict, not NoneType" in caplog.text
+    assert "lambda: 1 / 0" in caplog.text and "must give a dict, not NoneType" in caplog.text
 
 
 def test_the_local_cloud_takes_a_sync_only_under_the_live_lease(cloud, transport, new_leases):
@@ -82,6 +82,11 @@ def test_more_fields_several_agents_or_the_whole_body(cloud):
     for wrong in ({"agents": [{}]}, {"agents": ["x"]}, {"agent_name": "x", "agent_sync": {}}):
         with pytest.raises(ConfigError, match="agent"):
             Harness(**cloud.settings, **wrong)
+
+
+def test_a_list_is_no_whole_body(cloud):
+    with pytest.raises(ConfigError, match="as a dict"):
+        Harness(**cloud.settings, agent_sync=[{"name": "Clerk"}])
 
 
 def test_a_refused_sync_is_logged_with_clouds_answer_and_stops_nothing(cloud, caplog):

@@ -199,7 +199,7 @@ class OperationFiles(Group):
     ) -> None:
         """Send to a URL that `presign_output` gave, if it is https and at `allowed_origin`."""
         if not is_at(url, allowed_origin):
-            raise ConfigError(f"an output's URL must be https, and at {allowed_origin}")
+            raise ConfigError("an output goes only over https, and only to allowed_origin")
         with opened(source) as file:
             upload = Upload(self._caller, file, progress, timeout)
             send = partial(upload.send, url, dict(headers or {}))

@@ -311,6 +311,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     settings.capabilities = listed(settings.capabilities)
     settings.agents = _agents(settings)
     body = settings.agent_sync
+    if not (body is None or callable(body) or isinstance(body, Mapping)):
+        raise ConfigError("agent_sync is the whole body as a dict, or a function that gives it")
     settings.agent_sync = blocking(body, "agent_sync") if callable(body) else copied(body)
     return settings
 

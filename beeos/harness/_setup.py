@@ -12,7 +12,7 @@ from .._net.http import Transport
 from .._runtime import core_of
 from .._runtime.threads import call_in_fresh_context
 from ..backoff import ONCE
-from ..errors import Cancelled, ConfigError, LeaseLost
+from ..errors import BeeOSError, Cancelled, ConfigError, LeaseLost
 from ..keys import load_key
 from ..wire._agents import sync_body
 from ..wire._routes import CANCEL, PROMPT
@@ -180,7 +180,8 @@ class Declaration:
             cause = type(error), getattr(error, "status", None)
             is_news = cause != self._last_cause and not isinstance(error, (Cancelled, LeaseLost))
             said = "the agent is not declared yet, so nobody can address it: %s"
-            log.log(logging.ERROR if is_news else logging.DEBUG, said, error)
+            trace = not isinstance(error, BeeOSError)
+            log.log(logging.ERROR if is_news else logging.DEBUG, said, error, exc_info=trace)
             delay = max(next(self._delays), getattr(error, "retry_after", None) or 0)
             self._last_cause = cause
             self._services.plan_errand(delay, self, self, self._declare)
