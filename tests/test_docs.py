@@ -227,4 +227,6 @@ def test_names_and_links_lead_somewhere(page, harness):
         assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub("[.']", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]

@@ -16,9 +16,9 @@ def _has_our_sdk() -> bool:
 # Here, because every other module of the command imports the SDK.
 if not _has_our_sdk():
     print(
-        "harness-runner: the package `beeos` here is not this SDK, most likely because the "
-        "vendor's client of that name on PyPI has replaced it, so run `pip uninstall beeos` and "
-        "install this project again with `--force-reinstall` (its README says how to have both)",
+        "harness-runner: the package `beeos` here is not this SDK, most likely because installing "
+        "or removing the vendor's client of that name on PyPI has broken it, so run `pip uninstall "
+        "beeos beeos-harness` and install this project again (its README says how to have both)",
         file=sys.stderr,
     )
     sys.exit(2)
