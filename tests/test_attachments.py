@@ -37,7 +37,7 @@ def test_the_operations_route_is_asked_first_with_the_bare_id_and_the_grant(clou
 @pytest.mark.parametrize(
     "answer",
     [
-        *({"status": status} for status in (400, 401, 403, 404, 409, 501)),
+        *({"status": status} for status in (400, 401, 403, 404, 409, 500, 501)),
         {"status": 404, "body": b"404 page not found"},
         {"status": 200, "body": {"files": []}},
     ],
@@ -50,8 +50,13 @@ def test_where_it_is_refused_the_agents_files_are_asked(cloud, answer):
 @only_by_operation
 @pytest.mark.parametrize("status", [503, 403])
 def test_a_proxys_bad_moment_does_not_cost_the_file(cloud, status):
-    cloud.proxy_page(INPUTS, status, times=2)
+    cloud.proxy_page(INPUTS, status, times=4)
     assert ask(cloud) == "notes.txt text/plain three small words"
+
+
+def test_one_hiccup_is_no_refusal(cloud):
+    cloud.inject(INPUTS, status=503)
+    assert ask(cloud).endswith("words") and cloud.requests(AGENTS) == []
 
 
 @only_by_operation
@@ -85,7 +90,7 @@ def test_each_shape_of_the_answer_is_read(cloud, is_listed, more):
     url, named = link(cloud, b"abc"), {"filename": "a.md", "content_type": "text/x"}
     found = {"file": named, "download": {"url": url, **more}} if more else {"downloadUrl": url}
     cloud.inject(INPUTS, status=200, body={"files": [found]} if is_listed else found, times=99)
-    assert ask(cloud) == ("a.md text/x abc" if more else "attachment application/octet-stream abc")
+    assert ask(cloud) == ("a.md text/x abc" if more else "notes.txt text/plain abc")
 
 
 @pytest.mark.parametrize(

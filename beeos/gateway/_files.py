@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from functools import partial
 from typing import Any, Mapping, Sequence, cast
@@ -11,7 +12,7 @@ from typing_extensions import Literal
 from .._net.caller import Caller, ForeignAnswer, granted
 from .._net.http import Response
 from ..backoff import ONCE
-from ..errors import ApiError, ConfigError, ProtocolError
+from ..errors import ApiError, ConfigError, NetworkError, ProtocolError
 from ..wire import _turns
 from ..wire._json import as_object, need
 from ..wire._redact import Secretive
@@ -30,6 +31,8 @@ from ._transfer import (
     step,
     transfer,
 )
+
+_FAILURES = (ApiError, NetworkError, ProtocolError)
 
 
 class Group:
@@ -221,19 +224,31 @@ class OperationFiles(Group):
 
 def locate(caller: Caller, source: str, operation: tuple[str, str | None] | None = None) -> Link:
     """Look among the inputs of the operation with this id and grant, then the agent's files."""
-    once, file_id = _without_retries(caller), _turns.file_id(source)
+    file_id = _turns.file_id(source)
+
+    def among_agents() -> Link:
+        return _turns.link(Files(_without_retries(caller)).resolve(file_id))
+
+    if operation is None:
+        return step(caller, "agentFileResolve", among_agents)
+    inputs = OperationFiles(Caller(caller.http, caller.scope._replace(retry=None)), *operation)
 
     def attempt() -> Link:
-        if operation:
-            try:
-                inputs = OperationFiles(once, *operation)
-                return _turns.link(inputs.resolve_input({"fileIds": [file_id]}))
-            except (ApiError, ForeignAnswer, ProtocolError) as error:
-                if isinstance(error, ApiError) and error.transient:
-                    raise
-        return _turns.link(Files(once).resolve(file_id))
+        try:
+            found = _turns.link(inputs.resolve_input(_turns.input_body(file_id)))
+        except _FAILURES as error:
+            if isinstance(error, ForeignAnswer) or not error.transient:
+                return among_agents()
+            with contextlib.suppress(*_FAILURES):
+                return among_agents()
+            raise  # an outage, after which this route may have it
+        if not found.name:
+            with contextlib.suppress(*_FAILURES):
+                known = among_agents()
+                return found._replace(name=known.name, mime_type=found.mime_type or known.mime_type)
+        return found
 
-    return step(caller, "runtimeInputFilesResolve" if operation else "agentFileResolve", attempt)
+    return step(caller, "runtimeInputFilesResolve", attempt)
 
 
 def _without_retries(caller: Caller) -> Caller:

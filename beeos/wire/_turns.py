@@ -98,6 +98,10 @@ class Link(NamedTuple):
     is_exact: bool = False  # the size is the storage's own, so the file must have it
 
 
+def input_body(file_id: str) -> JsonObject:
+    return {"fileIds": [file_id]}
+
+
 def link(answer: Any) -> Link:
     """Reads the answer of any of the three routes that resolve a file."""
     found = next(iter(objects(as_object(answer).get("files"))), as_object(answer))
