@@ -76,6 +76,8 @@ def conversations(prompt: Prompt) -> list[list[Any]]:
     brief = [ending_of(message, BRIEF) for message in earlier]
     brief.append(with_images(ending_of(last, len(own["content"]) + BRIEF), now))
     versions = [full, brief, [with_images(own, now)]]
+    if len(own["content"]) > len(prompt.text) + BRIEF:  # its files may be what is too much
+        versions.append([with_images(ending_of(own, len(prompt.text) + BRIEF), now)])
     return [each for place, each in enumerate(versions) if each not in versions[:place]]
 
 

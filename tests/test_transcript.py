@@ -63,7 +63,7 @@ def test_small_text_is_shown_whatever_its_type_and_all_else_is_named(cloud, give
     wanted = [shown(name, text.lstrip("\ufeff")) for name, text in texts.items()]
     wanted += [f"[attached: {name}]" for name in others]
     assert given[0] == [user("\n".join([*wanted, "read"]))]
-    assert len(cloud.requests("storageGet")) == 3 * 6  # for each limit, not the PDF or the big one
+    assert len(cloud.requests("storageGet")) == 6  # once each, but for the PDF and the big one
     cloud.prompt("again").wait()
     assert given[20][0] == user("".join(f"[attached: {name}]\n" for name in files) + "read")
 
@@ -78,6 +78,29 @@ def test_the_bound_holds_for_all_files_together(cloud, given):
 def test_a_name_stays_on_its_line(cloud, given):
     cloud.prompt("read", files={"a\n\nb.txt": b"text"}).wait()
     assert given[0] == [user(shown("a b.txt", "text") + "\nread")]
+
+
+@pytest.mark.parametrize("fault", [{"status": 503}, {"delay": 600}])
+def test_a_file_that_is_out_of_reach_is_given_up(cloud, monkeypatch, fault):
+    def shown_files(prompt):
+        return str(prompt.messages(0)[0]["content"].count("[attached: "))
+
+    monkeypatch.setattr("beeos.harness._call._FILES_WITHIN", 0.2)
+    cloud.serve(shown_files)
+    cloud.inject("storageGet", times=10_000, **fault)
+    assert cloud.prompt("read", files={"a.txt": b"a", "b.txt": b"b"}).wait().text == "2"
+
+
+def test_a_stop_while_a_file_is_read_keeps_the_model_from_being_asked(cloud):
+    asked = []
+    harness = cloud.serve(lambda prompt: asked.append(prompt.messages(0)))
+    stalled = cloud.inject("storageGet", delay=600)
+    prompt = cloud.prompt("read", files={"a.txt": b"a"})
+    cloud.wait_until(lambda: stalled.hits)
+    cloud.press_stop(prompt)
+    assert prompt.wait().outcome == "cancelled"
+    harness.stop()
+    assert asked == []
 
 
 def test_a_file_that_is_gone_is_named_and_costs_no_reply(cloud, caplog):

@@ -11,24 +11,16 @@ import threading
 import unicodedata
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, Sequence
+from typing import IO, TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator
 
 from .._net.caller import Caller, ForeignAnswer, is_temporary
 from .._net.http import Transport
 from .._runtime.host import expand
 from ..backoff import persistent_for
-from ..errors import (
-    ApiError,
-    BeeOSError,
-    Cancelled,
-    LeaseLost,
-    LimitError,
-    ProtocolError,
-    is_transient,
-)
+from ..errors import ApiError, BeeOSError, LimitError, ProtocolError
 from ..wire import _turns
 from ..wire._assumed import NO_SUCH_ROUTE
-from ..wire._json import as_object, utf8
+from ..wire._json import as_object, storable, utf8
 from ..wire._routes import REQUEST
 from ..wire._turns import Link
 from ..wire._types import CancelReason, JsonObject, Message
@@ -193,16 +185,14 @@ _EMPTY = "[empty message]"
 _NOTHING_EARLIER = "[no earlier message is shown]"
 
 
-def messages(
-    earlier: Iterable[Turn], text: str, attachments: Sequence[Attachment]
-) -> list[dict[str, str]]:
+def messages(earlier: Iterable[Turn], text: str, files: list[str]) -> list[dict[str, str]]:
     """The earlier turns and then a prompt. Strict models want the user first, and roles in turn."""
     # Cloud is not asked about earlier files, or one that is gone would slow every later prompt.
     said = [
         (turn.role, _content([_label(_turns.file_name(f)) for f in turn.attachments], turn.text))
         for turn in earlier
     ]
-    said.append(("user", _content(list(_shown(attachments)), text) or _EMPTY))
+    said.append(("user", _content(files, text) or _EMPTY))
     found: list[dict[str, str]] = []
     for role, content in said:
         if not content:
@@ -216,7 +206,7 @@ def messages(
     return found
 
 
-def _shown(attachments: Sequence[Attachment]) -> Iterator[str]:
+def shown(attachments: Iterable[Attachment]) -> Iterator[str]:
     """Each file's name, with its text if there is room for that."""
     room = MAX_SHOWN_FILES
     for file in attachments:
@@ -225,8 +215,6 @@ def _shown(attachments: Sequence[Attachment]) -> Iterator[str]:
             name = file.name
             text = _text_of(file, min(room, MAX_SHOWN_FILE))
         except (BeeOSError, ModuleNotFoundError) as error:  # a copy may lack `gateway`
-            if is_transient(error) or isinstance(error, (Cancelled, LeaseLost)):
-                raise
             log.warning("an attachment is only named to the model, as it cannot be read: %s", error)
         if text is None:
             yield _label(name)
@@ -247,7 +235,7 @@ def _text_of(file: Attachment, limit: int) -> str | None:
 
 
 def _label(name: str, what: str = "attached:") -> str:
-    return f"[{what} {' '.join(name[:200].split()) or 'a file'}]"
+    return f"[{what} {' '.join(storable(name[:200]).decode().split()) or 'a file'}]"
 
 
 def _content(files: list[str], text: str) -> str:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 from .. import chat
 from .._net.caller import Caller, Scope, is_temporary
 from .._runtime import Face
-from .._runtime.threads import blocking, call_each
-from ..chat._turn import messages
+from .._runtime.host import steady
+from .._runtime.threads import WatchedEvent, blocking, call_each
+from ..chat._turn import messages, shown
 from ..errors import ApiError, ConfigError
 from ..wire import _assumed, _turns
 from ..wire._types import CancelReason, JsonObject, Message
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ..gateway import Client as GatewayClient
     from ..gateway import OperationFiles
 
+_FILES_WITHIN = 15.0  # seconds that `messages` waits for all of a prompt's attachments
 _OnCancel = TypeVar("_OnCancel", bound=Callable[[], object])
 
 
@@ -118,10 +120,8 @@ class Prompt(Call):
         prompt = report.call["prompt"]
         self.text: str = prompt["text"]
         self.model: str | None = prompt.get("modelOverrideId")  # None for the default
-        self.attachments: list[chat.Attachment] = [
-            chat.Attachment(dict(file), self._caller, (report.id, report.grant))
-            for file in prompt["attachments"]
-        ]
+        self.attachments: list[chat.Attachment] = self._attachments(self._caller)
+        self._shown: list[str] | None = None  # what a model gets of those
         # Not a cached_property, which before Python 3.12 makes all prompts wait for one lookup.
         self._row: Message | None = None
 
@@ -158,7 +158,26 @@ class Prompt(Call):
         The first and the last are the user's, the roles alternate, and no content is blank.
         Files are named, and this prompt's small text files are there in full. It waits for Cloud.
         """
-        return messages(self.history(limit), self.text, self.attachments)
+        earlier = self.history(limit)
+        if self._shown is None:
+            self._shown = self._show_files() if self.attachments else []
+        return messages(earlier, self.text, self._shown)
+
+    def _attachments(self, caller: Caller) -> list[chat.Attachment]:
+        report = self._core
+        files = report.call["prompt"]["attachments"]
+        return [chat.Attachment(dict(file), caller, (report.id, report.grant)) for file in files]
+
+    def _show_files(self) -> list[str]:
+        """A file that is out of reach is only named, and must not hold up the conversation."""
+        give_up, timers = WatchedEvent(), self._services.timers
+        caller = Caller(self._caller.http, self._caller.scope._replace(stop=give_up))
+        timers.set(give_up, steady() + _FILES_WITHIN, give_up.set)
+        with self._stop.watched_by(give_up.set):
+            files = list(shown(self._attachments(caller)))
+        timers.clear(give_up)
+        self._scope.current()  # a cancel may be why they were not read
+        return files
 
 
 class Request(Call, chat.Request):
