@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from beeos import gateway
-from beeos.errors import NetworkError, ProtocolError
+from beeos.errors import LimitError, NetworkError, ProtocolError
+from beeos.wire._agents import response_among
 from support import PATIENCE, TEXT, with_library
 
 MCP = "agentConnectorMcp"
@@ -51,6 +52,18 @@ def test_a_call_finds_its_response_in_a_stream(cloud, connectors, line_end):
     body = "\n".join([*events, ""]).replace("\n", line_end).encode()
     cloud.inject(MCP, status=200, headers=STREAM, body=body)
     assert connectors.call(PING) == {"jsonrpc": "2.0", "id": 7, "result": {"text": "a\u2028b"}}
+
+
+@pytest.mark.parametrize("size", [1, 7, 99])
+def test_the_response_is_given_before_the_stream_ends(size):
+    def chunks():
+        body = b': hi\r\n\r\ndata: {"id":7,\r\ndata: "result":1}\r\n\r\n'
+        yield from (body[at : at + size] for at in range(0, len(body), size))
+        pytest.fail("it waited for more")
+
+    assert response_among(chunks(), 99) == {"id": 7, "result": 1}
+    with pytest.raises(LimitError):
+        response_among(chunks(), 20)
 
 
 def test_a_stream_that_ends_with_no_response_is_an_error(cloud, connectors):

@@ -10,7 +10,7 @@ from typing_extensions import Literal
 
 from .. import backoff
 from .._net.caller import Caller, HttpClient, LeaseSource, granted, idempotency
-from .._net.http import OnRetry, Response, Transport
+from .._net.http import MAX_ANSWER, OnRetry, Response, Transport
 from .._runtime.host import steady
 from .._runtime.threads import blocking
 from ..backoff import ONCE
@@ -263,8 +263,9 @@ class Connectors(Group):
         with self.stream(rpc, headers=headers, timeout=timeout) as answer:
             if "id" not in rpc:
                 return None
-            is_stream = "event-stream" in answer.headers.get("Content-Type", "").lower()
-            return _agents.response_among(answer.read()) if is_stream else decode(answer.read())
+            if "event-stream" in answer.headers.get("Content-Type", "").lower():
+                return _agents.response_among(answer, MAX_ANSWER)
+            return decode(answer.read())
 
     def stream(
         self, rpc: Any, *, headers: Mapping[str, str] | None = None, timeout: float = 600.0

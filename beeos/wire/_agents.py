@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from typing import Any, Iterable, Mapping, NamedTuple
 
-from ..errors import ProtocolError
+from ..errors import LimitError, ProtocolError
 from ._json import as_object, decode
 from ._turns import first_text, objects
 from ._types import JsonObject
@@ -106,11 +108,20 @@ def _text(holder: JsonObject) -> str:
     return "".join(first_text(part.get("text")) for part in parts)
 
 
-def response_among(events: bytes) -> JsonObject:
-    """The JSON-RPC response in MCP's event stream, where notices and requests may come first."""
-    for event in b"\n".join(events.splitlines()).split(b"\n\n"):
-        data = b"".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))
-        message = as_object(decode(data)) if data.strip() else {}
-        if "result" in message or "error" in message:
-            return message
+def response_among(chunks: Iterable[bytes], limit: int) -> JsonObject:
+    """The JSON-RPC response in MCP's event stream, which may hold more and need not end."""
+    unread = bytearray()
+    for chunk in itertools.chain(chunks, [b"\n\n"]):
+        unread += chunk
+        if len(unread) > limit:
+            raise LimitError(f"a connector's event is over {limit >> 20} MiB")
+        if not re.search(rb"[\r\n]", chunk):  # or a long line would be searched again and again
+            continue
+        *events, rest = re.split(rb"\r\n\r\n|\n\n|\r\r", unread)
+        unread[:] = rest
+        for event in events:
+            data = b"".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))
+            message = as_object(decode(data)) if data.strip() else {}
+            if "result" in message or "error" in message:
+                return message
     raise ProtocolError("the connector's stream ended with no response")
