@@ -150,7 +150,7 @@ def test_an_answer_past_the_limit_is_refused(cloud, client, monkeypatch):
     monkeypatch.setattr(http, "MAX_ANSWER", 20)
     with pytest.raises(LimitError):  # chunked, so its size is not announced
         client.connectors.stream(
-            {"jsonrpc": "2.0", "method": "x"}, headers={"Accept": "text/event-stream"}
+            {"jsonrpc": "2.0", "id": 1, "method": "x"}, headers={"Accept": "text/event-stream"}
         ).read()
 
 

@@ -261,7 +261,7 @@ class Connectors(Group):
         """Gives the response, even from an event stream, and None for a notification."""
         headers = {"Accept": "application/json", **(headers or {})}
         with self.stream(rpc, headers=headers, timeout=timeout) as answer:
-            if "id" not in rpc:
+            if isinstance(rpc, Mapping) and "id" not in rpc:
                 return None
             if "event-stream" in answer.headers.get("Content-Type", "").lower():
                 return _agents.response_among(answer, MAX_ANSWER)
