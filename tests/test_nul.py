@@ -58,6 +58,7 @@ def test_a_plain_message_and_a_query_arrive(cloud, transport, leases):
     sent = chat.Client(transport, leases).send(cloud.conversation_id, {"text": "a\0"})
     assert sent["body"] == f"a{MARK}"
     assert gateway.Client(transport).a2a.discover("a\0") == {"agents": []}
+    assert gateway.Client(transport).automations.list({"q": ["a\0"]}) == {"data": []}
 
 
 def test_a_terminal_keeps_it():

@@ -153,7 +153,7 @@ def test_the_route_table_is_the_published_one():
         assert route[1:5] == (method, shape, service, auth)
 
 
-@pytest.mark.parametrize("bad", ["", ".", "..", None, "\ud800"])
+@pytest.mark.parametrize("bad", ["", ".", "..", None, "\ud800", "a\0"])
 def test_ids_that_would_change_the_route_are_refused(bad):
     with pytest.raises(ConfigError):
         _routes.ROUTES["agentGet"].fill(bad)

@@ -296,4 +296,6 @@ def _query_string(query: Mapping[str, Any] | None) -> str:
 def _query_value(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, (list, tuple)):
+        return [_query_value(item) for item in value]
     return storable(value) if isinstance(value, str) else value

@@ -178,7 +178,7 @@ def _requote(path: str) -> str:
 
 def _segment(text: str) -> str:
     # Proxies and servers fold these away, and the request would reach another route.
-    if not isinstance(text, str) or text in ("", ".", ".."):
+    if not isinstance(text, str) or text in ("", ".", "..") or "\0" in text:
         raise ConfigError(f"{text!r} cannot be an id in a path")
     try:
         return quote(text, safe="")
