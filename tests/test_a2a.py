@@ -103,7 +103,8 @@ def test_the_library_reads_our_message_and_the_local_clouds_task(cloud, harness,
     assert params.message.parts[0].root.text == "hi"
     found = a2a.get_task(*cloud._gateway._tasks)
     if version == "1.0":
-        status = ParseDict(found["status"], types.TaskStatus())
+        del found["state"], found["result"]  # the local cloud's own
+        status = ParseDict(found, types.Task()).status
     else:
         status = conversions.to_core_task(older.Task(**found)).status
     assert status.state == types.TaskState.TASK_STATE_FAILED

@@ -65,5 +65,5 @@ def in_version_1(task: Json) -> Json:
                 fields[name] = prefix + fields[name].upper().replace("-", "_")
         return fields
 
-    own = {name: value for name, value in task.items() if name != "kind"}
+    own = {name: value for name, value in task.items() if name not in ("kind", "agentId", "input")}
     return {**own, "status": spelt(task["status"]), "artifacts": spelt(task["artifacts"])}
