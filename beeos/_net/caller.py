@@ -124,6 +124,10 @@ class Caller:
     def __init__(self, http: Http, scope: Scope) -> None:
         self.http, self.scope = http, scope
 
+    def within(self, **changes: Any) -> Caller:
+        """A caller whose scope differs in these fields."""
+        return Caller(self.http, self.scope._replace(**changes))
+
     @property
     def stop(self) -> WatchedEvent:
         """Ends this caller's waits: its scope's stop, or else the transport's closing."""

@@ -227,7 +227,7 @@ class Stream:
 
     def caller_while_open(self) -> Caller:
         """For calls that serve this reply, and end when it does."""
-        return Caller(self._caller.http, self._caller.scope._replace(stop=self._sealed))
+        return self._caller.within(stop=self._sealed)
 
     # Writing
 

@@ -252,7 +252,7 @@ class Agent:
 
     def __init__(self, id: object, caller: Caller) -> None:
         self.id: str | None = id if id and isinstance(id, str) else None
-        self._caller = Caller(caller.http, caller.scope._replace(detect_proxies=True))
+        self._caller = caller.within(detect_proxies=True)
 
     @property
     def name(self) -> str | None:

@@ -83,8 +83,8 @@ class Files(Group):
             raise ConfigError("bytes, and a file with no name, need a name such as report.csv")
         name = file_name or os.path.basename(os.fsdecode(cast(str, path)))
         kind = mime_type or guess_type(name)
-        once, headers = Files(_without_retries(self._caller)), {"Content-Type": kind}
-        do = partial(step, self._caller)
+        once, headers = Files(self._caller.within(retry=ONCE)), {"Content-Type": kind}
+        do = partial(step, self._caller)  # which repeats each call
 
         def steps() -> str:
             place = do("agentFilePresign", lambda: once.presign(name, kind), repeatable=False)
@@ -227,11 +227,11 @@ def locate(caller: Caller, source: str, operation: tuple[str, str | None] | None
     file_id = _turns.file_id(source)
 
     def among_agents() -> Link:
-        return _turns.link(Files(_without_retries(caller)).resolve(file_id))
+        return _turns.link(Files(caller.within(retry=ONCE)).resolve(file_id))
 
     if operation is None:
         return step(caller, "agentFileResolve", among_agents)
-    inputs = OperationFiles(Caller(caller.http, caller.scope._replace(retry=None)), *operation)
+    inputs = OperationFiles(caller.within(retry=None), *operation)  # the transport's few tries
 
     def attempt() -> Link:
         try:
@@ -249,8 +249,3 @@ def locate(caller: Caller, source: str, operation: tuple[str, str | None] | None
         return found
 
     return step(caller, "runtimeInputFilesResolve", attempt)
-
-
-def _without_retries(caller: Caller) -> Caller:
-    """For the steps of a transfer, which `step` repeats."""
-    return Caller(caller.http, caller.scope._replace(retry=ONCE))

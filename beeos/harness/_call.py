@@ -171,7 +171,7 @@ class Prompt(Call):
     def _show_files(self) -> list[str]:
         """A file that is out of reach is only named, and must not hold up the conversation."""
         give_up, timers = WatchedEvent(), self._services.timers
-        caller = Caller(self._caller.http, self._caller.scope._replace(stop=give_up))
+        caller = self._caller.within(stop=give_up)
         timers.set(give_up, steady() + _FILES_WITHIN, give_up.set)
         with self._stop.watched_by(give_up.set):
             files = list(shown(self._attachments(caller)))
