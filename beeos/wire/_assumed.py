@@ -30,11 +30,10 @@ from ._json import (
     listed,
     parse_time,
     present,
-    storable,
     utf8,
 )
 from ._redact import Secretive
-from ._routes import CANCEL, CLEAR, PROMPT, REQUEST
+from ._routes import CANCEL, CLEAR, PROMPT, REQUEST, is_id
 from ._types import (
     Delivery,
     Invocation,
@@ -205,9 +204,7 @@ def cancel_names(call: Invocation) -> set[tuple[str | None, str | None]]:
 
 
 def _id(value: Any) -> str | None:
-    """The value, if it can stand in a path."""
-    usable = isinstance(value, str) and value not in ("", ".", "..")
-    return value if usable and storable(value).decode() == value else None
+    return value if is_id(value) else None
 
 
 def _check_params(call: Invocation, params: Any) -> None:

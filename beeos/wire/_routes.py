@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 from typing_extensions import get_args
 
 from ..errors import ConfigError
-from ._json import listed
+from ._json import listed, storable
 from ._types import Capability, Method
 
 # Operation id, method, path, and "again" where a call other than a GET is safe to repeat.
@@ -176,14 +176,18 @@ def _requote(path: str) -> str:
     return "/".join(part and _segment(unquote(part)) for part in path.split("/"))
 
 
-def _segment(text: str) -> str:
+def is_id(value: object) -> bool:
+    """Whether it can stand in a path, and reach Cloud unchanged."""
     # Proxies and servers fold these away, and the request would reach another route.
-    if not isinstance(text, str) or text in ("", ".", "..") or "\0" in text:
+    if not isinstance(value, str) or value in ("", ".", ".."):
+        return False
+    return storable(value).decode() == value
+
+
+def _segment(text: str) -> str:
+    if not is_id(text):
         raise ConfigError(f"{text!r} cannot be an id in a path")
-    try:
-        return quote(text, safe="")
-    except UnicodeEncodeError:
-        raise ConfigError("an id cannot hold a lone surrogate") from None
+    return quote(text, safe="")
 
 
 # The 29 runtime methods and the capabilities that they bring.
