@@ -245,7 +245,8 @@ class Download:
                 _check_is_the_file(answer, head, length, link)
             for chunk in filter(None, itertools.chain([head], chunks)):
                 self._write(chunk)
-                self._hash.update(chunk)
+                if link.sha256:
+                    self._hash.update(chunk)
                 if self._progress is not None:
                     self._progress(self._written, length)
             _check_is_the_file(answer, head, self._written, link)
