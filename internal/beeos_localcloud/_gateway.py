@@ -70,16 +70,16 @@ class Gateway:
 
     @signed("agentGet", "GET /agents/*")
     def get(self, request: Request, agent_id: str) -> Answer:
-        agent = self.agent(request, agent_id)
+        agent = self._agent_of(agent_id)
         return Answer(200, agent, {"ETag": _etag(agent)})
 
-    def agent(self, request: Request, agent_id: str) -> Json:
+    def _agent_of(self, agent_id: str) -> Json:
         agent: Json = found(self.agents, agent_id, "agent")
         return agent
 
     @signed("agentUpdate", "PATCH /agents/*")
     def update(self, request: Request, agent_id: str) -> Json:
-        agent = self.agent(request, agent_id)
+        agent = self._agent_of(agent_id)
         if request.headers.get("if-match") != _etag(agent):
             raise Refusal(412, "version_mismatch", "If-Match is not the agent's resource_version")
         agent.update(_object(request), id=agent_id, resource_version=agent["resource_version"] + 1)
@@ -87,7 +87,7 @@ class Gateway:
 
     @signed("agentTemplateOriginReport", "POST /agents/*/template-origin")
     def template_origin(self, request: Request, agent_id: str) -> Answer:
-        self.agent(request, agent_id).update(request.fields(templateId=str))
+        self._agent_of(agent_id).update(request.fields(templateId=str))
         return Answer(204, None)
 
     @signed("a2aDiscover", "GET /a2a/discover")
@@ -99,7 +99,7 @@ class Gateway:
     @signed("a2aJsonRpc", "POST /a2a/*/jsonrpc")
     def rpc(self, request: Request, agent_id: str) -> Json:
         call = request.fields(jsonrpc=str, id=object, method=str, params=object)
-        if not self.agent(request, agent_id)["active"]:
+        if not self._agent_of(agent_id)["active"]:
             raise Refusal(404, "not_found", "the agent is deactivated")
         if call["method"] != "message/send":
             return _rpc(call, None)
@@ -167,8 +167,7 @@ class Gateway:
         }
         answer = _rpc(call, results.get(call["method"]))
         if call["method"] == "tools/call" and params.get("name") != "echo":
-            unknown = {"code": -32602, "message": "no such tool"}
-            answer = {"jsonrpc": "2.0", "id": call["id"], "error": unknown}
+            answer = _rpc(call, None, -32602, "no such tool")
         if "text/event-stream" not in request.headers.get("accept", ""):
             return answer
         events = [b"event: message\n", b"data: " + dumps(answer) + b"\n\n"]
@@ -239,7 +238,6 @@ def _object(request: Request) -> Json:
     return body
 
 
-def _rpc(call: Json, result: Json | None) -> Json:
-    unknown = {"error": {"code": -32601, "message": "no method"}}
-    outcome = unknown if result is None else {"result": result}
+def _rpc(call: Json, result: Json | None, code: int = -32601, why: str = "no method") -> Json:
+    outcome = {"error": {"code": code, "message": why}} if result is None else {"result": result}
     return {"jsonrpc": "2.0", "id": call.get("id"), **outcome}
