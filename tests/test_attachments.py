@@ -103,6 +103,12 @@ def test_a_file_that_is_not_the_stated_one_is_refused(cloud, stated, said):
     assert said in ask(cloud)
 
 
+def test_read_takes_at_most_32_mib_by_default(cloud):
+    download = {"url": link(cloud, b"abc"), "size_bytes": (32 << 20) + 1}
+    cloud.inject(INPUTS, status=200, body={"download": download}, times=99)
+    assert ask(cloud) == "LimitError: read() takes at most 33,554,432 bytes; use save()"
+
+
 def test_a_links_headers_reach_no_log_and_no_error(cloud, caplog):
     caplog.set_level(1, "beeos")
     key = cloud._files._storage_key

@@ -29,14 +29,8 @@ def client(transport):
     return gateway.Client(transport)
 
 
-@pytest.fixture
-def declare(cloud, client, request):
-    def sync(*names):
-        if not cloud.epoch:
-            request.getfixturevalue("leases")
-        client.agents.sync({"agents": [{"name": name} for name in names]})
-
-    return sync
+def declare(client, *names):
+    client.agents.sync({"agents": [{"name": name} for name in names]})
 
 
 def name_of(work):
@@ -64,21 +58,21 @@ def test_each_kind_of_work_knows_its_agent_which_is_looked_up_once(cloud, serve)
     assert cloud.prompt("hi").wait().text == answer_to(cloud, cloud.ask("hi")) == "A"
 
 
-def test_the_agent_is_none_where_cloud_does_not_tell(cloud, declare, serve, client):
+def test_the_agent_is_none_where_cloud_does_not_tell(cloud, serve, client):
     serve(name_of, name_of)
     assert cloud.call("models/list").wait().result == [None, None]
     cloud.inject("agentGet", status=404, code="not_found")
     assert cloud.call("models/list", agent="C").wait().result == [cloud.find_agent("C"), None]
-    declare()
+    declare(client)
     assert cloud.prompt("hi").wait().text == answer_to(cloud, cloud.ask("hi")) == "None"
     assert len(cloud.requests("agentGet")) == 1
 
 
-def test_a_deactivated_agent_is_never_addressed(cloud, declare, client, monkeypatch):
+def test_a_deactivated_agent_is_never_addressed(cloud, client, leases, monkeypatch):
     monkeypatch.setattr(_cloud, "DECLARATION_COMES_WITHIN", 0)
-    declare("A", "B")
+    declare(client, "A", "B")
     old = cloud.agent_id
-    declare("C", "B")
+    declare(client, "C", "B")
     assert cloud.prompt("hi").params["platformAgentId"] == cloud.find_agent("C")
     assert client.a2a.rpc(old, "message/send", {})["status"] == 404
     for send in (cloud.prompt, cloud.call, cloud.ask):
@@ -87,10 +81,10 @@ def test_a_deactivated_agent_is_never_addressed(cloud, declare, client, monkeypa
                 send("hi", agent=name)
 
 
-def test_a_declaration_on_its_way_is_waited_for(cloud, declare, client):
+def test_a_declaration_on_its_way_is_waited_for(cloud, client, leases):
     cloud.inject("agentSync", delay=0.1)
     with ThreadPoolExecutor() as pool:
-        pool.submit(declare, "A", "B")
+        pool.submit(declare, client, "A", "B")
         assert cloud.prompt("hi", agent="B").params["platformAgentId"] == cloud.find_agent("B")
 
 
