@@ -17,7 +17,7 @@ import pytest
 from beeos import Harness, backoff
 from beeos.errors import BeeOSError, StateError
 from harness_runner import _acp
-from harness_runner._acp import _bridge, _inbox, _pairs, _sessions, _supervisor, _talk
+from harness_runner._acp import _bridge, _connection, _pairs, _sessions, _supervisor, _talk
 from support import (
     IS_POSIX,
     PATIENCE,
@@ -372,7 +372,7 @@ def test_a_death_fails_the_replies_and_it_is_started_again(cloud, serve, ask, ca
 @pytest.mark.parametrize("overflows", [False, True])
 def test_a_reply_that_cannot_be_sent_holds_up_no_other(cloud, serve, ask, monkeypatch, overflows):
     if overflows:
-        monkeypatch.setattr(_inbox, "MAX_UNREAD", 3_000_000)
+        monkeypatch.setattr(_connection, "MAX_UNREAD", 3_000_000)
     serve(tools=True)
     patch = "runtimeConversationMessagePatch"
     outage = cloud.inject(patch, status=503, times=1e9, when=lambda r: "/stuck/" in r.target)

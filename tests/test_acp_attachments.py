@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness_runner._acp import _attachments
+from harness_runner._acp import _files
 from support import IS_POSIX, TESTDATA, needs, path_of, posix_only
 from test_acp import ask, heard, serve  # noqa: F401
 
@@ -85,7 +85,7 @@ def test_a_link_in_the_place_of_a_copy_brings_nothing_in(serve, ask, cloud):
 
 
 def test_the_stored_sample_opens_and_what_a_crash_left_is_taken_back(serve, seen, cloud):
-    sample = TESTDATA / _attachments.FOLDER_NAME
+    sample = TESTDATA / _files.FOLDER_NAME
     shutil.copytree(sample, cloud.state_dir / sample.name)
     (name,) = os.listdir(sample)
     Path(f".beeos-attachments-{name}").mkdir()
@@ -97,9 +97,9 @@ def test_the_stored_sample_opens_and_what_a_crash_left_is_taken_back(serve, seen
 
 @pytest.mark.parametrize("limit", ["MAX_EACH", "MAX_ALL"])
 def test_past_the_bound_the_oldest_go(serve, ask, seen, monkeypatch, limit):
-    monkeypatch.setattr(_attachments, limit, 2 * _attachments._LEAST_SIZE)
+    monkeypatch.setattr(_files, limit, 2 * _files._LEAST_SIZE)
     serve()
     for name in "abc":
         ask("keep", files={name: b"x"})
-    ask("keep", files={"huge": b"x" * (3 * _attachments._LEAST_SIZE)})
+    ask("keep", files={"huge": b"x" * (3 * _files._LEAST_SIZE)})
     assert sorted(seen()) == ["b", "c"]

@@ -14,7 +14,7 @@ from beeos.chat import _draft
 from beeos.errors import ConfigError
 from beeos.harness import _operation
 from beeos.wire._json import encode
-from harness_runner._screen import Screen
+from harness_runner._console import Screen
 from support import INSTANCE, KEY, PATCH, PATIENCE, runner, until
 
 

@@ -15,8 +15,8 @@ import pytest
 from beeos import Harness
 from beeos.errors import ConfigError
 from beeos.harness._settings import from_variables
+from harness_runner._console import Keyboard
 from harness_runner._escapes import printable
-from harness_runner._keyboard import Keyboard
 from support import PATIENCE, RUNNER, runner
 
 BOT = """

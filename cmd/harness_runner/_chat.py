@@ -24,12 +24,9 @@ from beeos_localcloud._optional import has_sockets
 from beeos_localcloud._testbed import Testbed
 
 from ._agent import load_agent
-from ._keyboard import INPUT, Keyboard
-from ._lifetime import in_background
-from ._screen import Screen, note
-from ._sources import Sources
-from ._target import sdk_of
-from ._temporary import temporary_folder
+from ._console import INPUT, Keyboard, Screen, note
+from ._host import in_background, temporary_folder
+from ._target import Sources, sdk_of
 
 _HELP = """\
 /attach PATH         send this file with your next message

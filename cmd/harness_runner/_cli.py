@@ -10,10 +10,9 @@ import sys
 from typing import Any, Callable, Sequence
 
 import beeos
-from beeos._command import require_posix, settings
-from beeos.errors import ConfigError
+from beeos._command import settings
 
-from . import _key, _lifetime, _logs
+from . import _host, _logs
 from ._agent import ACP_VALUES, OPTIONS, load_agent
 from ._escapes import printable
 
@@ -53,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"harness-runner: {line}", file=sys.stderr)
         code = 2 if "ConfigError" in kinds else 1
     if args.command in ("run", "chat"):
-        _lifetime.exit_soon(code)
+        _host.exit_soon(code)
     return code
 
 
@@ -62,16 +61,11 @@ def _obey(args: argparse.Namespace) -> int:
         _prepare_for_handlers(args)
     else:
         _logs.configure(args)
-    if args.command == "run":
-        _lifetime.step_aside_as_pid_one()
-        with contextlib.ExitStack() as stack:
-            load_agent(args, args.flags, stack).run()
-    elif args.command == "keygen":
-        _keygen(args)
-    elif args.command == "send":
-        _send(args)
-    else:
+    if args.command != "run":
         return _main_of(args)(args)
+    _host.step_aside_as_pid_one()
+    with contextlib.ExitStack() as stack:
+        load_agent(args, args.flags, stack).run()
     return 0
 
 
@@ -92,34 +86,18 @@ def _main_of(args: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
     elif args.command == "cloud":
         from ._cloud import main
     elif args.command == "status":
-        from ._status import main
+        from ._admin import show_status as main
     elif args.command == "dismiss":
-        from ._status import dismiss as main
+        from ._admin import dismiss as main
+    elif args.command == "send":
+        from ._admin import send as main
+    elif args.command == "keygen":
+        from ._admin import keygen as main
     elif args.report:
         from ._report import main
     else:
         from ._doctor import main
     return main
-
-
-def _send(args: argparse.Namespace) -> None:
-    require_posix()  # before it asks for a setting or waits for stdin
-    try:
-        data = sys.stdin.buffer.read() if args.text == "-" else args.text.encode()
-        text = data.decode("utf-8-sig")
-    except UnicodeError:
-        raise ConfigError("nothing was sent, as the text is not UTF-8; convert it first") from None
-    folder = settings.folder_of(args.flags)
-    print(beeos.send(args.conversation.strip(), text, id=args.id, state_dir=folder)["id"])
-
-
-def _keygen(args: argparse.Namespace) -> None:
-    named = args.path or args.key_file or settings.from_variables("key_file")
-    path = named or settings.DEFAULT_KEY_FILE
-    key = beeos.keygen(path)
-    print(f"wrote {path}. To bind an instance, Cloud may ask for its public key:", file=sys.stderr)
-    print(_key.in_base64(key), flush=True)  # alone on stdout, for scripts
-    print(*_key.other_forms(key), sep="\n", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -16,10 +16,10 @@ from beeos import BeeOSError, Transport, _command, gateway, grants, journal, loa
 from beeos._command import settings as _settings
 from beeos.errors import ApiError, ConfigError, GrantError
 
-from . import _key
 from ._acp import confined
+from ._admin import in_base64, other_forms
 from ._agent import secret_paths
-from ._lifetime import interruptibly
+from ._host import interruptibly
 from ._logs import SETTINGS
 
 _Findings = Iterator[Tuple[str, str]]
@@ -107,7 +107,7 @@ def _check_settings(given: dict[str, object]) -> _Findings:
 
 def _check_key(path: Path) -> _Findings:
     key = load_key(path)
-    for form in (f"public key {_key.in_base64(key)}", *_key.other_forms(key)):
+    for form in (f"public key {in_base64(key)}", *other_forms(key)):
         yield "ok", form
     if os.name == "posix" and path.stat().st_mode & 0o007:
         yield "warn", f"other users can read it; run chmod 600 {path}"

@@ -18,7 +18,7 @@ from beeos.errors import ConfigError
 
 from ._child import Child
 from ._escapes import MARK, has_undecoded_bytes
-from ._temporary import temporary_folder
+from ._host import temporary_folder
 
 log = logging.getLogger("beeos.exec")
 

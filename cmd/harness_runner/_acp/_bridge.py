@@ -10,15 +10,13 @@ from typing import Any, Iterator, Sequence
 from beeos import BeeOSError, Call, Harness, OperationError, Prompt
 from beeos.errors import StateError
 
-from .._temporary import temporary_folder
-from . import _asking
-from ._attachments import FOLDER_NAME, Attachments, Loan
+from .._host import temporary_folder
+from . import _guards
 from ._connection import AgentError, log
 from ._content import history_blocks, is_command, prompt_blocks
+from ._files import FOLDER_NAME, Attachments, Loan, Places
 from ._pairs import Pairs
-from ._places import Places
 from ._protocol import Models, at
-from ._sandbox import confined
 from ._sessions import MAX_OPEN, Session, Sessions
 from ._supervisor import Agent, Supervisor
 from ._talk import Hooks, Talk, Tools
@@ -49,12 +47,12 @@ def serve(
 
     With `hidden`, it runs in a sandbox where it cannot read those paths or the kept attachments.
     """
-    pairs, variables = Pairs(harness.state_dir), _asking.variables(allows_all=tools is Tools.ALLOW)
+    pairs, variables = Pairs(harness.state_dir), _guards.variables(allows_all=tools is Tools.ALLOW)
     with temporary_folder("--acp") as folder, contextlib.ExitStack() as end:
         places, private = Places(workspaces), harness.state_dir or Path(folder, "kept")
         if hidden is not None:
             _make(private)  # only what exists can be hidden
-            command = confined(command, [*hidden, private], places.root)
+            command = _guards.confined(command, [*hidden, private], places.root)
         supervisor = Supervisor(command, variables, harness.needs("acp_agent"), auth)
         attachments = Attachments(private / FOLDER_NAME, Path(folder), places)
         sessions = Sessions(pairs, places, mode)

@@ -10,8 +10,8 @@ from beeos.chat import Turn
 from beeos.errors import ApiError
 
 from .._escapes import clipped
-from ._attachments import File, Loan
 from ._connection import log
+from ._files import File, Loan
 from ._protocol import Json
 from ._supervisor import Agent
 

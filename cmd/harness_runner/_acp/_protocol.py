@@ -124,20 +124,46 @@ class Models(NamedTuple):
         """The method and parameters that choose a model."""
         if self.option_id is None:
             return "session/set_model", {"sessionId": session_id, "modelId": model}
-        choice = {"sessionId": session_id, "configId": self.option_id, "value": model}
-        return "session/set_config_option", choice
+        return _set_option(session_id, self.option_id, model)
 
 
 def models_in(result: Any) -> Models | None:
     for option in list_at(result, "configOptions"):
         if at(option, "category") == "model":
-            names = _names(choices_of(option), "value")
+            names = _names(_choices(option), "value")
             return Models(text_at(option, "id"), text_at(option, "currentValue"), names)
     names = _names(list_at(result, "models", "availableModels"), "modelId")
     return Models(None, text_at(result, "models", "currentModelId"), names) if names else None
 
 
-def choices_of(option: Any) -> list[Any]:
+class Mode(NamedTuple):
+    id: str
+    name: str
+    option_id: str | None  # of the config option that chooses it, if one does
+
+    def request_for(self, session_id: str) -> tuple[str, Json]:
+        """The method and parameters that choose this mode."""
+        if self.option_id is None:
+            return "session/set_mode", {"sessionId": session_id, "modeId": self.id}
+        return _set_option(session_id, self.option_id, self.id)
+
+
+def modes_in(result: Any) -> list[Mode]:
+    """The protocol has two ways to list them."""
+    listed = list_at(result, "modes", "availableModes")
+    modes = [Mode(text_at(each, "id"), text_at(each, "name"), None) for each in listed]
+    for option in list_at(result, "configOptions"):
+        for each in _choices(option) if at(option, "category") == "mode" else ():
+            modes.append(Mode(text_at(each, "value"), text_at(each, "name"), text_at(option, "id")))
+    return modes
+
+
+def _set_option(session_id: str, option_id: str, value: str) -> tuple[str, Json]:
+    choice = {"sessionId": session_id, "configId": option_id, "value": value}
+    return "session/set_config_option", choice
+
+
+def _choices(option: Any) -> list[Any]:
     """A config option lists its choices, or groups of them."""
     listed = list_at(option, "options")
     return [one for each in listed for one in list_at(each, "options") or [each]]

@@ -17,10 +17,9 @@ from beeos import Prompt
 from beeos.errors import ApiError
 
 from ._connection import AgentError, Request, log
-from ._modes import set_mode
+from ._files import Place, Places
 from ._pairs import Pair, Pairs
-from ._places import Place, Places
-from ._protocol import Models, models_in, text_at
+from ._protocol import Models, models_in, modes_in, text_at
 from ._supervisor import CALL_TIMEOUT, Agent
 from ._talk import Talk
 
@@ -162,7 +161,7 @@ class Sessions:
             log.warning("a new session takes over from the conversation's history: %s", error)
             self._pairs.put(session.conversation_id, None)
             return False
-        set_mode(agent, saved.session_id, self._newest, self._mode)
+        self._set_mode(agent, saved.session_id)
         _opened(session, agent, saved.session_id, result, knows_history=True)
         return True
 
@@ -171,8 +170,21 @@ class Sessions:
         if not text_at(result, "sessionId"):
             raise AgentError("session/new gave no sessionId")
         self._newest = result
-        set_mode(agent, result["sessionId"], result, self._mode)
+        self._set_mode(agent, result["sessionId"])
         _opened(session, agent, result["sessionId"], result, knows_history=False)
+
+    def _set_mode(self, agent: Agent, session_id: str) -> None:
+        """The one that `--acp-mode` names, or else one that asks."""
+        modes, chosen = modes_in(self._newest), self._mode
+        if chosen is None:
+            fitting = [each for each in modes if "ask" in (each.id.lower(), each.name.lower())]
+        else:
+            fitting = [each for each in modes if each.id == chosen]
+        if fitting:
+            agent.call(*fitting[0].request_for(session_id))
+        elif chosen is not None:
+            names = ", ".join(dict.fromkeys(each.id for each in modes)) or "none"
+            raise AgentError(f"--acp-mode {chosen!r} is not one of its modes, which are: {names}")
 
     def _watch(self) -> None:
         while not self._ended.wait(IDLE_TIMEOUT / 100):

@@ -22,8 +22,7 @@ from beeos import BeeOSError, Prompt
 from beeos.chat import Reply
 
 from . import _question
-from ._connection import AgentError, Connection, Request, log
-from ._inbox import Inbox
+from ._connection import AgentError, Connection, Inbox, Request, log
 from ._mirror import SHOWN, Mirror
 from ._protocol import PERMISSION, Json, at, permission
 from ._question import Answer

@@ -1,20 +1,24 @@
-"""`harness-runner status`, which only reads, and `dismiss`, for what that lists as unsettled."""
+"""The operator's small commands: `status`, `dismiss`, `send` and `keygen`."""
 
 from __future__ import annotations
 
 import argparse
+import base64
 import contextlib
+import hashlib
 import json
 import sys
 import textwrap
 from typing import Any
 
-from beeos import BeeOSError, _command, journal
+import beeos
+from beeos import BeeOSError, Key, _command, journal
+from beeos.errors import ConfigError
 
 from ._escapes import clipped, printable
 
 
-def main(args: argparse.Namespace) -> int:
+def show_status(args: argparse.Namespace) -> int:
     folder = _command.settings.folder_of(args.flags)
     pid, identity = _command.holder(folder), _command.load_identity(folder)
     status: dict[str, Any] = {"state_dir": str(folder), "live": pid is not None, "pid": pid or None}
@@ -46,6 +50,28 @@ def dismiss(args: argparse.Namespace) -> int:
     return 0
 
 
+def send(args: argparse.Namespace) -> int:
+    _command.require_posix()  # before it asks for a setting or waits for stdin
+    try:
+        data = sys.stdin.buffer.read() if args.text == "-" else args.text.encode()
+        text = data.decode("utf-8-sig")
+    except UnicodeError:
+        raise ConfigError("nothing was sent, as the text is not UTF-8; convert it first") from None
+    folder = _command.settings.folder_of(args.flags)
+    print(beeos.send(args.conversation.strip(), text, id=args.id, state_dir=folder)["id"])
+    return 0
+
+
+def keygen(args: argparse.Namespace) -> int:
+    named = args.path or args.key_file or _command.settings.from_variables("key_file")
+    path = named or _command.settings.DEFAULT_KEY_FILE
+    key = beeos.keygen(path)
+    print(f"wrote {path}. To bind an instance, Cloud may ask for its public key:", file=sys.stderr)
+    print(in_base64(key), flush=True)  # alone on stdout, for scripts
+    print(*other_forms(key), sep="\n", file=sys.stderr)
+    return 0
+
+
 def _text(status: dict[str, Any]) -> str:
     holder = f"process {status['pid']}" if status["pid"] else "a harness"
     lease = "unknown; only a live harness with --relay can be asked"
@@ -71,3 +97,21 @@ def _text(status: dict[str, Any]) -> str:
         line = "  {state} {method} {operation_id!r} ".format(**entry)
         lines.append((line + clipped(entry["note"] or "", 200)).rstrip())
     return "\n".join(lines)
+
+
+# A public key, in the forms that binding an instance may ask for.
+
+
+_DER_PREFIX = bytes.fromhex("302a300506032b6570032100")  # RFC 8410's SubjectPublicKeyInfo
+
+
+def in_base64(key: Key) -> str:
+    return base64.b64encode(key.public_key).decode()
+
+
+def other_forms(key: Key) -> list[str]:
+    fingerprint = hashlib.sha256(key.public_key).hexdigest()
+    return [
+        f"in DER form {base64.b64encode(_DER_PREFIX + key.public_key).decode()}",
+        f"fingerprint {fingerprint} (its first 16 characters: {fingerprint[:16]})",
+    ]

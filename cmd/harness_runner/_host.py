@@ -1,4 +1,4 @@
-"""The runner as a process: being PID 1, hearing Ctrl-C, and really exiting."""
+"""The runner on its host: being PID 1, hearing Ctrl-C, temporary folders, and really exiting."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 import threading
 from typing import Callable, TypeVar
 
 from beeos import _command
+from beeos.errors import ConfigError
 
 _T = TypeVar("_T")
 
@@ -91,3 +93,12 @@ def exit_soon(code: int) -> None:
         timer.daemon = True
         with contextlib.suppress(RuntimeError):  # a lack of threads may be why we are leaving
             timer.start()
+
+
+def temporary_folder(command: str) -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix=f"beeos-{command.strip('-')}-")
+    except OSError as error:
+        raise ConfigError(
+            f"{command} needs a temporary folder; set TMPDIR to one that can be written ({error})"
+        ) from None

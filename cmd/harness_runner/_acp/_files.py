@@ -1,8 +1,8 @@
-"""The files that users have attached: kept for their conversation, and lent to its turns.
+"""Where a conversation's session works, and the files that its users have attached.
 
-They are kept where the agent cannot look. For a turn they are copied into the session's folder,
-because agents ask before they read anything outside it, and afterwards the copies are removed.
-A copy that the agent has changed is read back through no link, since one could lead to the key.
+Attachments are kept where the agent cannot look. For a turn they are copied into the session's
+folder, because agents ask before they read anything outside it, and afterwards the copies are
+removed. A file that the agent could touch is read through no link, since one could lead to the key.
 
 A conversation's files are used only by the worker that holds its session. `_lock` guards `_lent`,
 and is held while the files of other conversations are removed.
@@ -12,7 +12,9 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
+import hashlib
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -22,9 +24,53 @@ from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
 from beeos.chat import Attachment
+from beeos.errors import ConfigError
 
 from ._connection import log
-from ._places import FILES_PREFIX, Place, Places
+
+FILES_PREFIX = ".beeos-attachments-"
+
+
+class Place(NamedTuple):
+    cwd: Path
+    name: str  # stands for the conversation in a path
+
+    @property
+    def files(self) -> Path:
+        return self.cwd / f"{FILES_PREFIX}{self.name}"
+
+
+class Places:
+    """With `workspaces`, each conversation works in a folder of its own there."""
+
+    def __init__(self, workspaces: str | None) -> None:
+        self._is_shared = workspaces is None
+        self.root = Path(os.path.expanduser(workspaces or "")).resolve()
+        if workspaces is not None and not workspaces.strip():
+            raise ConfigError("--workspaces needs a folder")
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"--workspaces {self.root} cannot be made: {error.strerror}"
+            ) from None
+
+    def of(self, conversation_id: str) -> Place:
+        """The id may hold anything, so only a harmless start of it and its hash are used."""
+        digest = hashlib.sha256(conversation_id.encode(errors="replace")).hexdigest()[:24]
+        start = re.sub("[^A-Za-z0-9]+", "-", conversation_id)[:36].strip("-")
+        cwd = self.root
+        if conversation_id and not self._is_shared:
+            cwd /= f"{start}-{digest}" if start else digest
+        return Place(cwd, digest[:12])
+
+    def folders_for_files(self) -> list[Path]:
+        """The `files` of all places, as far as they exist."""
+        return list(self.root.glob(f"{'' if self._is_shared else '*/'}{FILES_PREFIX}*"))
+
+
+# Attachments: kept for their conversation, and lent to its turns.
+
 
 FOLDER_NAME = "acp-attachments.v1"
 MAX_EACH, MAX_ALL = 256 << 20, 1 << 30  # bytes, for one conversation and for all
