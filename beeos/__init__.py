@@ -16,17 +16,18 @@ if TYPE_CHECKING:  # this never runs, but editors, mypy and PyInstaller read it
     from . import backoff, canvas, chat, claims, delivery, errors, gateway, grants  # noqa: I001
     from . import journal, lease, process, realtime, terminal, wire
     from ._net.http import Transport
+    from ._runtime.host import replace_file
     from .harness import Call, Harness, Prompt, Request
     from .harness._relay import send
     from .keys import Key, keygen, load_key
-    from .wire._json import canonical_json
+    from .wire._json import canonical_json, parse_time
 
 __version__ = "0.3.0.dev0"
 
 __all__ = [
     "Harness", "Call", "Prompt", "Request", "Transport", "send",
     "BeeOSError", "OperationError",
-    "Key", "keygen", "load_key", "canonical_json",
+    "Key", "keygen", "load_key", "canonical_json", "parse_time", "replace_file",
     "lease", "delivery", "chat", "terminal", "canvas", "gateway", "realtime",
     "claims", "grants", "journal", "backoff", "process", "errors", "wire",
 ]  # fmt: skip
@@ -35,9 +36,10 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Harness", "Call", "Prompt", "Request"), ".harness"),
     **dict.fromkeys(("Key", "keygen", "load_key"), ".keys"),
+    **dict.fromkeys(("canonical_json", "parse_time"), ".wire._json"),
     "Transport": "._net.http",
     "send": ".harness._relay",
-    "canonical_json": ".wire._json",
+    "replace_file": "._runtime.host",
 }
 _PARTS = {*__all__, "harness", "keys"} - {*_HOMES, "BeeOSError", "OperationError"}
 

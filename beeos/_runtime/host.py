@@ -75,6 +75,28 @@ def private_file(path: Path) -> None:
     make_private(path)
 
 
+def replace_file(path: str | os.PathLike[str], text: str) -> None:
+    """Save text so that a crash leaves the old file or the new one, and only our user can read it.
+
+    It is on the disk when this returns. One thread at a time may replace a file.
+    """
+    path = Path(path)
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
+    with open(draft, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    if os.name == "posix":
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def make_private(path: Path) -> None:
     with contextlib.suppress(OSError):  # it is not there, is not ours, or its disk has no modes
         mode = stat.S_IMODE(path.stat().st_mode)

@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from .._runtime.host import expand, private_file, private_folder, steady
+from .._runtime.host import expand, private_file, private_folder, replace_file, steady
 from ..errors import ConfigError, ProtocolError, StateError
 from ..wire._json import as_object, counter, format_time, need, parse_time
 
@@ -105,23 +105,12 @@ def load(folder: Path) -> Identity | None:
 
 def save(folder: Path, identity: Identity) -> None:
     """Replace the file in one step, on the disk before this returns."""
-    path, draft = folder / FILE_NAME, folder / f".{FILE_NAME}.new"
+    path = folder / FILE_NAME
     document = {"version": _VERSION, **identity._asdict(), "updatedAt": format_time(time.time())}
     try:
         private_folder(folder)
-        private_file(draft)
-        with open(draft, "w", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+        replace_file(path, json.dumps(document, indent=2) + "\n")
         note_place(folder, identity.registrationId)
-        if os.name == "posix":
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
     except OSError as error:
         is_busy = getattr(error, "winerror", None) in _OPEN_ELSEWHERE and path.is_file()
         message = f"the identity file {path} cannot be written: {error.strerror}"

@@ -299,6 +299,7 @@ def format_time(seconds: float) -> str:
 
 
 def parse_time(text: object) -> float:
+    """One of Cloud's timestamps, such as a row's `created_at`, as Unix seconds."""
     # Before 3.11, fromisoformat takes neither "Z" nor nine fractional digits.
     found = _RFC3339.fullmatch(str(text))
     if found:

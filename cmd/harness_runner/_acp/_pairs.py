@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from beeos import backoff
+from beeos import backoff, replace_file
 from beeos.errors import StateError
 
 from ._connection import log
@@ -116,11 +115,4 @@ def _pair_in(entry: Any, version: int) -> Pair:
 
 def _write(path: Path, pairs: dict[str, Pair]) -> None:
     entries = {name: pair._asdict() for name, pair in pairs.items()}
-    draft = path.with_name(f".{path.name}.new")
-    draft.unlink(missing_ok=True)
-    draft.touch(mode=0o600)
-    with open(draft, "w", encoding="utf-8") as file:
-        file.write(json.dumps({"version": _VERSION, "sessions": entries}, indent=1) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
+    replace_file(path, json.dumps({"version": _VERSION, "sessions": entries}, indent=1) + "\n")

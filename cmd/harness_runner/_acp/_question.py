@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import calendar
 import enum
 import re
 import unicodedata
 
-from beeos import BeeOSError, Prompt
+from beeos import BeeOSError, Prompt, parse_time
 
 from ._connection import log
 
@@ -15,7 +14,6 @@ _MAX_SHOWN = 60_000  # characters
 _FENCE = re.compile(r"( {0,3})(`{3,}(?=[^`]*$)|~{3,})")
 _HTML_SPANS = (("<!--", "-->"), ("<![cdata[", "]]>"), ("<?", "?>"))
 _HIDING_ELEMENTS = ("script", "style", "textarea", "template", "pre", "details", "div", "span")
-_TIME = re.compile(r"(\d+)-(\d+)-(\d+)[T ](\d+):(\d+):(\d+)(\.\d+)?(?:Z|([+-]\d\d):(\d\d))", re.I)
 
 
 class Answer(enum.Enum):
@@ -91,13 +89,7 @@ def _visible(character: str) -> str:
 
 def _time_of(prompt: Prompt, message_id: str, field: str) -> float | None:
     try:
-        row = dict(prompt.chat.get(prompt.conversation_id, message_id))
+        return parse_time(dict(prompt.chat.get(prompt.conversation_id, message_id)).get(field))
     except BeeOSError as error:
-        log.warning("message %r cannot be read: %s", message_id, error)
+        log.warning("the time of message %r cannot be read: %s", message_id, error)
         return None
-    found = _TIME.fullmatch(str(row.get(field)))
-    if not found:
-        return None
-    *fields, fraction, hours, minutes = found.groups()
-    offset = int(hours) * 3600 + int(hours[0] + minutes) * 60 if hours else 0
-    return calendar.timegm(tuple(map(int, fields))) + float(fraction or 0) - offset
