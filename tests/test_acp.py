@@ -233,7 +233,7 @@ def test_the_whole_reply_is_shown(cloud, serve, ask):
     assert (use["name"], use["arguments"], use["state"]) == ("later", {"path": "p"}, "done")
     diff = "--- p\n+++ p\n@@ -1 +1 @@\n-x\n+y"
     assert result == {"type": "tool_result", "tool_use_id": use["id"], "content": diff}
-    assert failure["is_error"] and failure["content"].endswith("(clipped)")
+    assert failure["is_error"] and "e… (clipped)\ne" in failure["content"]
     assert (image["name"], cloud.read_file(image["url"])) == ("image.png", b"png")
 
 

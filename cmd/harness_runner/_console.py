@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any, Iterator
 
-from ._escapes import has_undecoded_bytes, printable
+from ._escapes import LATEST_OUTPUT, MARK, as_text, clipped, has_undecoded_bytes, printable
 from ._host import interruptibly
 
 if sys.platform == "win32":
@@ -102,7 +102,8 @@ class Keyboard:
 # The screen. A reply's text goes to stdout, and all else to stderr.
 
 
-_SHOWN = 200  # characters of a tool's arguments or result
+_SHOWN = 200  # characters of a tool's arguments, or of a result of one line
+_FIRST_LINES, _LAST_LINES, _WIDTH = 160, 40, 400  # of a longer result
 
 
 def note(text: str) -> None:
@@ -114,16 +115,15 @@ class Screen:
         self.text = ""
         self.parts: list[Any] = []
         self._thinking = False  # a line of thinking is open on stderr
-        self._shown: set[tuple[int, str]] = set()  # agents repeat earlier forms of a part
+        self._shown: set[tuple[object, ...]] = set()  # agents repeat earlier forms of a part
 
     def show(self, text: str, parts: list[Any]) -> None:
         for index, part in enumerate(parts):
             before = self.parts[index] if index < len(self.parts) else {}
             if part["type"] == "thinking":
                 self._think(part["text"][len(before.get("text", "")) :])
-            elif (index, line := _line(part)) not in self._shown:
-                self._shown.add((index, line))
-                self.aside(f"[updated {line}]" if before else f"[{line}]")
+            elif part != before:
+                self._show_part(index, part, before)
         if text != self.text:
             self._end_thinking()
             # A rewritten reply starts again on a new line.
@@ -139,6 +139,20 @@ class Screen:
         self._end_thinking()
         if not self.text.endswith("\n"):
             print(flush=True)
+
+    def _show_part(self, index: int, part: Any, before: Any) -> None:
+        line, more = _line(part), _lines_of_result(part)
+        if (index, line, *more) not in self._shown:
+            self._shown.add((index, line, *more))
+            self.aside(f"[updated {line}]" if before else f"[{line}]")
+            self._quote(more)
+        self._quote(_new_lines(_latest_output(before), _latest_output(part)))
+
+    def _quote(self, lines: list[str]) -> None:
+        if len(lines) > _FIRST_LINES + _LAST_LINES:
+            lines = [*lines[:_FIRST_LINES], MARK, *lines[-_LAST_LINES:]]
+        if lines:
+            self.aside("\n".join(f"  | {clipped(line, _WIDTH)}" for line in lines))
 
     def _think(self, more: str) -> None:
         if more and not self._thinking:
@@ -164,16 +178,44 @@ class Screen:
 
 def _line(part: Any) -> str:
     if part["type"] == "tool_use":
-        return f"tool: {part['name']} {_short(part.get('arguments', ''))}".rstrip()
+        arguments = part.get("arguments", "")
+        if isinstance(arguments, dict):
+            arguments = {name: each for name, each in arguments.items() if name != LATEST_OUTPUT}
+        return f"tool: {part['name']} {_short(arguments)}".rstrip()
     if part["type"] == "tool_result":
-        return f"{'tool failed' if part.get('is_error') else 'result'}: {_short(part['content'])}"
+        label = "tool failed" if part.get("is_error") else "result"
+        return label if _lines_of_result(part) else f"{label}: {_short(part['content'])}"
     if part["type"] == "file":
         return f"file: {part.get('name', part['url'])}, {part['mime_type']}; /save keeps it"
     return json.dumps(part, ensure_ascii=False)
 
 
+def _lines_of_result(part: Any) -> list[str]:
+    """A result's lines, if it has several. They may stand in a field, such as `stdout`."""
+    content = part.get("content")
+    if isinstance(content, dict):
+        named = ((name, as_text(each).strip("\n")) for name, each in content.items())
+        texts = [f"{name}:\n{text}" if "\n" in text else f"{name}: {text}" for name, text in named]
+    else:
+        texts = [as_text(content).strip("\n")]
+    return "\n".join(texts).split("\n") if any("\n" in text for text in texts) else []
+
+
+def _latest_output(part: Any) -> list[str]:
+    arguments = part.get("arguments")
+    text = arguments.get(LATEST_OUTPUT) if isinstance(arguments, dict) else None
+    return str(text).split("\n") if text else []
+
+
+def _new_lines(before: list[str], now: list[str]) -> list[str]:
+    """Both are the last lines of one output, so they may overlap. The very last may have grown."""
+    for known in (before, before[:-1]):
+        for start in range(len(known)):
+            if known[start:] == now[: len(known) - start]:
+                return now[len(known) - start :]
+    return now
+
+
 def _short(value: Any) -> str:
-    text = " ".join(
-        (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).split()
-    )
+    text = " ".join(as_text(value).split())
     return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}…"

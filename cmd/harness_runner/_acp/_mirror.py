@@ -5,17 +5,19 @@ from __future__ import annotations
 import base64
 import contextlib
 import mimetypes
+import time
 from typing import Any
 
 from beeos.chat import Reply, Tool
 
-from .._escapes import MARK
+from .._escapes import LATEST_OUTPUT, MARK
 from ._protocol import at, block_text, list_at, text_at
 from ._tools import ToolCall
 
 SHOWN = ("agent_message_chunk", "agent_thought_chunk", "tool_call", "tool_call_update", "plan")
 
 _MAX_TOOLS = 1_000
+OUTPUT_INTERVAL = 1.0  # seconds between two sights of what running tools have put out
 _BOXES = {"completed": "[x]", "in_progress": "[~]"}
 
 
@@ -29,6 +31,8 @@ class Mirror:
         self._message_id = ""
         self._is_after_tool = self._has_left_out_tools = False
         self._last_text = ""
+        self._behind: set[str] = set()  # the tools whose latest output is not shown yet
+        self._output_due = time.monotonic()
 
     def show(self, update: Any) -> None:
         kind, content = at(update, "sessionUpdate"), at(update, "content")
@@ -49,7 +53,10 @@ class Mirror:
         call.update(update)
         if name in self._calls or len(self._calls) < _MAX_TOOLS:
             self._calls[name] = call
-            self._show_call(name)
+            if call.tail and not call.is_over and name in self._tools:
+                self._behind.add(name)
+            else:
+                self._show_call(name)
             for item in list_at(update, "content"):
                 self._attach(at(item, "content"), call.images)
         elif not self._has_left_out_tools:
@@ -63,16 +70,35 @@ class Mirror:
             earlier.reopen()
         return self.use(update)
 
+    def allow(self, update: Any) -> None:
+        """Not every agent says that the tool then runs."""
+        self.use({"toolCallId": _name(update), "status": "in_progress"})
+
     def refuse(self, update: Any, verdict: str) -> None:
         name = _name(update)
         if name in self._calls:
             self._calls[name].verdict = verdict
             self._show_call(name)
 
+    def go_on(self) -> None:
+        """In the reply to an answer, show the tools that are running."""
+        for name, call in self._calls.items():
+            if call.status == "in_progress" and not call.is_over:
+                self._show_call(name)
+
+    def catch_up(self) -> float | None:
+        """Show the latest output if that is due. Gives the seconds until it is, if any waits."""
+        if self._behind and time.monotonic() >= self._output_due:
+            self._output_due = time.monotonic() + OUTPUT_INTERVAL
+            for name in list(self._behind):
+                self._show_call(name)
+        return self._output_due - time.monotonic() if self._behind else None
+
     def leave_unfinished(self, note: str, *, is_error: bool) -> None:
         """A tool with no result would look as if it had worked."""
         for name, tool in self._tools.items():
             if not self._calls[name].is_over:
+                self._show_call(name)
                 tool.result(note, is_error=is_error)
 
     def _say(self, block: Any, message_id: str) -> None:
@@ -88,14 +114,15 @@ class Mirror:
         self._last_text, self._is_after_tool = text, False
 
     def _show_call(self, name: str) -> None:
-        call = self._calls[name]
-        tool = self._tools.get(name)
+        call, tool = self._calls[name], self._tools.get(name)
+        self._behind.discard(name)
         if tool is None:
-            tool = self._tools[name] = self._reply.tool(call.title or "tool", call.arguments)
+            tool = self._tools[name] = self._reply.tool(call.title or "tool", _arguments(call))
             self._is_after_tool = True
         else:
             tool.set_name(call.title or "tool")
-            tool.set_arguments(call.arguments)
+            arguments = _arguments(call)  # None would leave its output there
+            tool.set_arguments({} if arguments is None and call.tail else arguments)
         if call.is_over:
             tool.result(call.result, is_error=bool(call.verdict) or call.status == "failed")
 
@@ -113,6 +140,14 @@ class Mirror:
 
 def _name(update: Any) -> str:
     return text_at(update, "toolCallId")[:200]
+
+
+def _arguments(call: ToolCall) -> Any:
+    """Output so far stands among them, because a tool that has a result counts as finished."""
+    if call.is_over or not call.tail:
+        return call.arguments
+    given = call.arguments or {}
+    return {**(given if isinstance(given, dict) else {"input": given}), LATEST_OUTPUT: call.latest}
 
 
 def _checklist_line(entry: Any) -> str:

@@ -68,9 +68,9 @@ class _Question(NamedTuple):
     timer: threading.Timer
 
 
-class _Refusal(NamedTuple):
+class _Decision(NamedTuple):
     call: Any
-    verdict: str
+    refusal: str | None
 
 
 class Talk:
@@ -128,8 +128,8 @@ class Talk:
                 self._end(question.turn)
         if answer is Answer.NONE:
             return None
-        refusal = _Refusal(_call_in(question.request), verdict) if verdict else None
-        return lambda: self._follow(question.turn, prompt, refusal)
+        decision = _Decision(_call_in(question.request), verdict)
+        return lambda: self._follow(question.turn, prompt, decision)
 
     def take_turn(self, prompt: Prompt, blocks: list[Json]) -> Any:
         """Gives the turn's result, or None if the reply ended first, as with a question."""
@@ -137,16 +137,14 @@ class Talk:
         request = self._connection.ask("session/prompt", params, on_answer=self._inbox.wake)
         return self._follow(_Turn(request), prompt, None)
 
-    def _follow(self, turn: _Turn, prompt: Prompt, refusal: _Refusal | None) -> Any:
+    def _follow(self, turn: _Turn, prompt: Prompt, decision: _Decision | None) -> Any:
         mirror = Mirror(prompt.reply, turn.calls)
         prompt.on_cancel(self._inbox.wake)
         is_over = False
         try:
-            if refusal:
-                mirror.refuse(refusal.call, refusal.verdict)
-                if refusal.verdict != _BY_USER:
-                    prompt.reply.write(f"{refusal.verdict}\n\n")
-            for message in self._messages_of(turn, prompt.cancelled):
+            if decision:
+                _show(decision, mirror, prompt.reply)
+            for message in self._messages_of(turn, mirror, prompt.cancelled):
                 if _is_permission(message) and self._tools is Tools.ASK and self._is_open(turn):
                     self._ask(turn, message, prompt, mirror)
                     return None
@@ -164,12 +162,18 @@ class Talk:
             if not (is_over or self._question):
                 self._end(turn)
 
-    def _messages_of(self, turn: _Turn, cancelled: threading.Event) -> Iterator[Json]:
+    def _messages_of(
+        self, turn: _Turn, mirror: Mirror, cancelled: threading.Event
+    ) -> Iterator[Json]:
         def is_done() -> bool:
             return cancelled.is_set() or not self._is_open(turn)
 
-        while not cancelled.is_set() and (message := self._inbox.take(None, is_done)) is not None:
-            yield message
+        while not cancelled.is_set():
+            message = self._inbox.take(mirror.catch_up(), is_done)
+            if message is not None:
+                yield message
+            elif is_done() and not self._inbox.has_lines:
+                break
         # Some agents send their last words just after the turn's answer.
         deadline = time.monotonic() + _LONGEST_AFTERWORD
         while time.monotonic() < deadline and not cancelled.is_set():
@@ -283,6 +287,7 @@ class Talk:
                         patience = _END_OF_MESSAGE
                     if mirror:
                         self._handle(message, mirror)
+                        mirror.catch_up()
                     else:
                         self._drop(message)
         except BeeOSError as error:
@@ -315,6 +320,7 @@ class Talk:
             elif not _can_allow_once(request):
                 verdict, cause = _NOT_ONCE, "it offers no way to allow it only once"
             else:
+                mirror.allow(call)
                 kind = "allow_once"
                 return
             kind = "reject_once"
@@ -335,6 +341,16 @@ class Talk:
     def _decline_the_rest(self) -> None:
         while (message := self._inbox.take(0)) is not None:
             self._drop(message)
+
+
+def _show(decision: _Decision, mirror: Mirror, reply: Reply) -> None:
+    if decision.refusal is None:
+        mirror.allow(decision.call)
+    else:
+        mirror.refuse(decision.call, decision.refusal)
+        if decision.refusal != _BY_USER:
+            reply.write(f"{decision.refusal}\n\n")
+    mirror.go_on()
 
 
 def _call_in(request: Json) -> Any:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import difflib
-import json
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._escapes import clipped
+from .._escapes import as_text, clipped
 from ._protocol import at, block_text, list_at, text_at
 
 _MAX_OUTPUT = 70_000  # characters, which is more than a reply shows of one result
+_LONG_RESULT = 60_000  # characters, past which its middle is left out, and not its end
+_LATEST_SIZE, _LATEST_LINES = 2_000, 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _ENDS = ("completed", "failed")
 _SIDES = ("oldText", "newText")
 _MAX_DIFFED, _MAX_EXCERPT = 50_000, 200  # lines
@@ -27,6 +29,7 @@ class ToolCall:
     diffs: str = ""
     text: str = ""
     output: str = ""  # of a command, as it ran
+    tail: str = ""  # the end of all that it has put out
     raw_output: Any = None
     verdict: str = ""  # the runner's own account of its end, which beats the agent's
     sides: set[int] = field(default_factory=set)  # the hashes of the texts that were compared
@@ -46,11 +49,14 @@ class ToolCall:
         if edits:
             self.diffs = clipped(_joined([_unified(each) for each in edits]), _MAX_OUTPUT)
             self.sides = {hash(text_at(each, side)) for each in edits for side in _SIDES}
-        texts = [block_text(at(each, "content")) for each in content]
-        self.text = clipped(_joined(texts), _MAX_OUTPUT) or self.text
+        text = _joined([block_text(at(each, "content")) for each in content])
+        self.text = clipped(text, _MAX_OUTPUT) or self.text
+        if text and self.status != "pending" and at(fields, "sessionUpdate"):
+            self.tail = text[-_LATEST_SIZE:]  # any other text describes the call
         for name in ("terminal_output_delta", "terminal_output"):
             more = text_at(fields, "_meta", name, "data") or text_at(fields, "_meta", name)
             self.output = clipped(self.output + more, _MAX_OUTPUT)
+            self.tail = (self.tail + more)[-_LATEST_SIZE:]
 
     def revised(self, fields: Any) -> ToolCall:
         """A copy with this update, which keeps the arguments that the update leaves out."""
@@ -73,6 +79,7 @@ class ToolCall:
         """Forget how an earlier try under the same id ended."""
         if self.status in _ENDS:
             self.status, self.text, self.output, self.raw_output = "pending", "", "", None
+            self.tail = ""
         self.verdict = ""
 
     @property
@@ -80,18 +87,27 @@ class ToolCall:
         return bool(self.verdict) or self.status in _ENDS
 
     @property
+    def latest(self) -> str:
+        """Its last lines, as a terminal would show them."""
+        lines = _COLOUR.sub("", self.tail).rstrip().split("\n")[-_LATEST_LINES:]
+        return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+    @property
     def result(self) -> Any:
-        shown = _joined([self.diffs, self.text, "" if self.output in self.text else self.output])
+        said = _joined([self.text, "" if self.output in self.text else self.output])
+        shown = _joined([self.diffs, _COLOUR.sub("", said)])
+        if len(said) > _LONG_RESULT:  # a build's verdict comes last
+            shown = _joined([clipped(shown, _LONG_RESULT - 5 * _LATEST_SIZE), self.latest])
         return self.verdict or shown or self.raw_output or ""
 
     @property
     def proposal(self) -> str:
         """What it would do: the command, the diff or the plan, and nothing that runs left out."""
         if isinstance(self.arguments, dict):
-            named = {name: _as_text(value) for name, value in self.arguments.items()}
+            named = {name: as_text(value) for name, value in self.arguments.items()}
             lines = [f"{name}: {self._shortened(name, text)}" for name, text in named.items()]
         else:
-            named, lines = {}, [] if self.arguments is None else [_as_text(self.arguments)]
+            named, lines = {}, [] if self.arguments is None else [as_text(self.arguments)]
         places = [f"location: {path}" for path in self.paths if path not in named.values()]
         return _joined([self.title or "a tool", *places, *lines, self.diffs, self.text])
 
@@ -103,10 +119,6 @@ class ToolCall:
             if self.text and argument.strip() == self.text.strip():
                 return "(see below)"
         return argument
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _unified(diff: Any) -> str:
