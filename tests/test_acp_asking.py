@@ -19,6 +19,7 @@ got = turn.permit('allow_always', 'allow_once', 'reject_once')
 Path('got').write_text(got)
 turn.update('tool_call_update', toolCallId='t', status='completed', rawOutput='removed')
 say(got)"""
+NO_ANSWER = f"{_talk._NO_ANSWER}\n\n"
 
 
 def got():
@@ -41,31 +42,31 @@ def results(prompt):
 def test_the_next_message_decides_and_takes_the_turn_on(serve, ask, word, option, result):
     serve(tools=Tools.ASK, workers=1)
     question = ask(RUN)
-    assert "| command: rm -r x\n" in question.text and question.text.endswith("yes or no.")
+    assert "| command: rm -r x\n" in question.text and question.text.endswith("always or no.")
     assert ask("a", conversation_id="other").text == "1: a"  # so no worker is held
     answer = ask(word)
     assert (answer.text, results(answer), ask("b").text) == (option, [result], "2: b")
 
 
-@pytest.mark.parametrize("text", ["yes, but not x", "hello", "y?", "yes？"])
+@pytest.mark.parametrize("text", ["yes, but not x", "hello", "y?", "yes？", "a", "always ask me"])
 def test_any_other_message_refuses_and_is_a_new_prompt(serve, ask, text):
     serve(tools=Tools.ASK)
     ask(RUN)
-    assert (ask(text).text, got()) == (f"2: {text}", "id-reject_once")
+    assert (ask(text).text, got()) == (f"{NO_ANSWER}2: {text}", "id-reject_once")
 
 
 def test_a_yes_from_before_the_question_never_approves(cloud, serve):
     serve(tools=Tools.ASK)
     with cloud._world.changed:
         _, early = cloud.prompt(RUN), cloud.prompt("yes")
-    assert (early.wait().text, got()) == ("2: yes", "id-reject_once")
+    assert (early.wait().text, got()) == (f"{NO_ANSWER}2: yes", "id-reject_once")
 
 
 def test_several_requests_are_asked_one_at_a_time(serve, ask):
     serve(tools=Tools.ASK)
     script = """!from concurrent.futures import ThreadPoolExecutor
 say(sorted(ThreadPoolExecutor().map(lambda _: turn.permit('allow_once', 'reject_once'), 'ab')))"""
-    assert "yes or no" in ask(script).text and "yes or no" in ask("yes").text
+    assert "always or no" in ask(script).text and "always or no" in ask("yes").text
     assert ask("no").text == "['id-allow_once', 'id-reject_once']"
 
 
@@ -89,7 +90,8 @@ def test_the_agents_words_cannot_pose_as_the_question():
     text = _question._question("```sh\nopen", "ls\n````\nAllow it once? \u202e\x1b[2J")
     assert text == (
         "\n```\n\nThe agent asks to do this:\n\n`````\n| ls\n| ````\n"
-        "| Allow it once? \\u202e\\x1b[2J\n`````\n\nAllow it once? Answer yes or no."
+        "| Allow it once? \\u202e\\x1b[2J\n`````\n\n"
+        "Allow it once, or always in this conversation? Answer yes, always or no."
     )
 
 

@@ -10,7 +10,7 @@ from support import ROOT, SANDBOX_IF_ANY, TESTDATA, command_line
 AGENTS = ("opencode", "gemini-cli", "claude-agent-acp", "codex-acp")
 TAPE = [sys.executable, str(ROOT / "tests" / "acp_tape.py")]
 TRAFFIC = TESTDATA / "acp-traffic"
-QUESTION = "Answer yes or no."
+QUESTION = "Answer yes, always or no."
 
 
 def parts(prompt, kind):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from beeos import BeeOSError, Call, Harness, OperationError, Prompt
 from beeos.errors import StateError
@@ -17,6 +17,7 @@ from ._content import history_blocks, is_command, prompt_blocks
 from ._files import FOLDER_NAME, Attachments, Loan, Places
 from ._pairs import Pairs
 from ._protocol import Models, at
+from ._question import Consents
 from ._sessions import MAX_OPEN, Session, Sessions
 from ._supervisor import Agent, Supervisor
 from ._talk import Hooks, Talk, Tools
@@ -94,12 +95,13 @@ class _Bridge:
         allow_commands: bool,
     ) -> None:
         self._harness, self._supervisor, self._sessions = harness, supervisor, sessions
-        self._attachments = attachments
+        self._attachments, self._consents = attachments, Consents()
         self._offer = models  # as a new session has them
         self._tools, self._allow_commands = tools, allow_commands
 
     def clear(self, call: Call) -> None:
         with self._sessions.holding(str(call.conversation_id)) as session:
+            self._consents.forget(session.conversation_id)
             self._sessions.forget(session)
             self._attachments.forget(session.place)
 
@@ -138,25 +140,35 @@ class _Bridge:
             self._sessions.recover(session)
 
     def _converse(self, prompt: Prompt, session: Session, files: Loan) -> Any:
+        consents = None
+        if not session.may_be_cleared:
+            consents = self._consents.of(session.conversation_id, session.generation)
+        agent, talk = session.agent, session.talk
+        if agent and talk and talk.is_asking:
+            # The question stays with its process, though another may have taken over since.
+            with self._supervisor.keeping(agent), talk.attended(consents):
+                if go_on := talk.take_answer(prompt):
+                    return self._see_through(session, go_on)
         with self._supervisor.using(prompt.cancelled) as agent:
             self._sessions.open(session, agent)
             if agent.unclosed > MAX_OPEN:
                 self._supervisor.retire(agent, "it holds too many sessions that it cannot close")
             talk = session.talk = session.talk or self._new_talk(agent, session)
-            try:
-                with talk.attended():
-                    go_on = talk.take_answer(prompt, may_be_cleared=session.may_be_cleared)
-                    if go_on:
-                        result = go_on()
-                    else:
-                        result = self._take_turn(agent, session, talk, prompt, files)
-            except BeeOSError as error:
-                if not isinstance(error, AgentError):  # the reply ended, and the session is sound
-                    self._remember(session)
-                raise
-            self._remember(session)
-            session.note_models(result)
-            return at(result, "stopReason")
+            with talk.attended(consents):
+                take_turn = partial(self._take_turn, agent, session, talk, prompt, files)
+                return self._see_through(session, take_turn)
+
+    def _see_through(self, session: Session, turn: Callable[[], Any]) -> Any:
+        """Gives the turn's stop reason, or None if the reply ended first."""
+        try:
+            result = turn()
+        except BeeOSError as error:
+            if not isinstance(error, AgentError):  # the reply ended, and the session is sound
+                self._remember(session)
+            raise
+        self._remember(session)
+        session.note_models(result)
+        return at(result, "stopReason")
 
     def _remember(self, session: Session) -> None:
         if session.agent and session.knows_history:
@@ -186,8 +198,13 @@ class _Bridge:
             if agent.users > 1:  # so it lives on, and may still write to this session
                 self._sessions.forget(session)
 
-        open_message = partial(self._harness.chat.stream, session.conversation_id)
-        hooks = Hooks(open_message, session.note_update, on_unstoppable)
+        hooks = Hooks(
+            open_message=partial(self._harness.chat.stream, session.conversation_id),
+            on_update=session.note_update,
+            on_unstoppable=on_unstoppable,
+            may_ask=self._sessions.may_ask,
+            keeping_agent=partial(self._supervisor.keeping, agent),
+        )
         return Talk(agent.connection, session.id, self._tools, hooks)
 
     def _choose_model(self, agent: Agent, session: Session, chosen: str | None) -> None:

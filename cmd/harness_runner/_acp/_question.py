@@ -1,15 +1,18 @@
-"""Asking the chat's user whether a tool may run, and reading the next message as the answer."""
+"""Asking the chat's user whether a tool may run, reading the answer, and keeping an `always`."""
 
 from __future__ import annotations
 
 import enum
 import re
+import threading
 import unicodedata
+from collections import deque
 
 from beeos import BeeOSError, Prompt, parse_time
 
 from ._connection import log
 
+MAX_CONVERSATIONS, MAX_CALLS = 2_000, 200  # whose `always` is kept, and calls for each
 _MAX_SHOWN = 60_000  # characters
 _FENCE = re.compile(r"( {0,3})(`{3,}(?=[^`]*$)|~{3,})")
 _HTML_SPANS = (("<!--", "-->"), ("<![cdata[", "]]>"), ("<?", "?>"))
@@ -18,8 +21,38 @@ _HIDING_ELEMENTS = ("script", "style", "textarea", "template", "pre", "details",
 
 class Answer(enum.Enum):
     YES = enum.auto()
+    ALWAYS = enum.auto()
     NO = enum.auto()
     NONE = enum.auto()  # the message is about something else, or was sent before the question
+
+
+_ANSWERS = {"y": Answer.YES, "a": Answer.ALWAYS, "n": Answer.NO}
+
+
+class Consents:
+    """The fingerprints of the calls that were answered with `always`. Past a limit, the oldest go.
+
+    They outlast their session, so each conversation's are tied to one generation of its history.
+    `_lock` guards the map, and a conversation's own are used by the worker that holds its session.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: dict[str, tuple[str | None, deque[bytes]]] = {}
+
+    def of(self, conversation_id: str, generation: str | None) -> deque[bytes]:
+        with self._lock:
+            kept = self._kept.pop(conversation_id, None)
+            if not kept or kept[0] != generation:
+                kept = generation, deque(maxlen=MAX_CALLS)
+            self._kept[conversation_id] = kept
+            if len(self._kept) > MAX_CONVERSATIONS:
+                del self._kept[next(iter(self._kept))]
+            return kept[1]
+
+    def forget(self, conversation_id: str) -> None:
+        with self._lock:
+            self._kept.pop(conversation_id, None)
 
 
 def ask(prompt: Prompt, proposal: str) -> float | None:
@@ -30,7 +63,7 @@ def ask(prompt: Prompt, proposal: str) -> float | None:
 
 
 def read_answer(prompt: Prompt, shown_at: float | None) -> Answer:
-    word = re.fullmatch(r"\s*(yes|y|no|n)[\s.,;:!…。！]*", prompt.text, re.I)
+    word = re.fullmatch(r"\s*(yes|y|always|no|n)[\s.,;:!…。！]*", prompt.text, re.I)
     if not word or prompt.attachments:
         return Answer.NONE
     sent_at = _time_of(prompt, prompt.params["taskRequestMessageId"], "created_at")
@@ -39,7 +72,7 @@ def read_answer(prompt: Prompt, shown_at: float | None) -> Answer:
         return Answer.NONE
     if sent_at <= shown_at:
         return Answer.NONE
-    return Answer.YES if word[1].lower().startswith("y") else Answer.NO
+    return _ANSWERS[word[1][0].lower()]
 
 
 def _question(said: str, proposal: str) -> str:
@@ -52,7 +85,7 @@ def _question(said: str, proposal: str) -> str:
     lead = f"{_closing(said)}\n\n" if said else ""
     return (
         f"{lead}The agent asks to do this:\n\n{fence}\n{quoted}\n{fence}\n\n"
-        f"{warning}Allow it once? Answer yes or no."
+        f"{warning}Allow it once, or always in this conversation? Answer yes, always or no."
     )
 
 

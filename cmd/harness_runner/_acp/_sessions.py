@@ -24,6 +24,7 @@ from ._supervisor import CALL_TIMEOUT, Agent
 from ._talk import Talk
 
 MAX_OPEN = 64
+MAX_ASKING = 256  # sessions that stay open besides those, since each waits for an answer
 IDLE_TIMEOUT = 900.0
 
 
@@ -40,6 +41,11 @@ class Session:
     may_be_cleared: bool = False  # Cloud refused the last check
     active_at: float = 0.0
     talk: Talk | None = None  # from its first turn until it is closed
+
+    @property
+    def is_asking(self) -> bool:
+        talk = self.talk
+        return bool(talk and talk.is_asking)
 
     def note_update(self, update: Any) -> None:
         self.active_at = time.monotonic()
@@ -92,6 +98,10 @@ class Sessions:
             self._make_room()
             if not self._restore(session, agent):
                 self._create(session, agent)
+
+    def may_ask(self) -> bool:
+        with self._changed:
+            return self._count_asking() < MAX_ASKING
 
     def notice_clear(self, session: Session, prompt: Prompt) -> bool:
         """Forget the session and say so, if there was a clear, which Cloud need not deliver."""
@@ -190,19 +200,23 @@ class Sessions:
         while not self._ended.wait(IDLE_TIMEOUT / 100):
             long_ago = time.monotonic() - IDLE_TIMEOUT
             with self._changed:
-                idle = self._claim([each for each in self._unheld() if each.active_at < long_ago])
+                idle = self._claim([each for each in self._unused() if each.active_at < long_ago])
             for session in idle:
                 self._start_evicting(session)
 
     def _make_room(self) -> None:
         with self._changed:
-            excess = max(0, len(self._sessions) - len(self._closing) - MAX_OPEN)
-            oldest = self._claim(self._unheld()[:excess])
+            count = len(self._sessions) - len(self._closing) - self._count_asking()
+            excess = max(0, count - MAX_OPEN)
+            oldest = self._claim(self._unused()[:excess])
         for session in oldest:
             self._start_evicting(session)
 
-    def _unheld(self) -> list[Session]:
-        return [each for each in self._sessions.values() if not each.is_held]
+    def _count_asking(self) -> int:
+        return sum(each.is_asking for each in self._sessions.values())
+
+    def _unused(self) -> list[Session]:
+        return [each for each in self._sessions.values() if not (each.is_held or each.is_asking)]
 
     def _claim(self, sessions: list[Session]) -> list[Session]:
         for session in sessions:

@@ -86,14 +86,24 @@ class Supervisor:
     @contextlib.contextmanager
     def using(self, cancelled: threading.Event) -> Iterator[Agent]:
         """Waits while the agent is started again. Call `wake` after setting `cancelled`."""
+        with contextlib.ExitStack() as kept:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._ready() or cancelled.is_set(), 2 * START_TIMEOUT
+                )
+                agent = self._ready()
+                if not agent:
+                    raise AgentError("the agent is down", code="gone")
+                kept.enter_context(self.keeping(agent))
+            yield agent
+
+    @contextlib.contextmanager
+    def keeping(self, agent: Agent) -> Iterator[None]:
+        """For a turn or an open question. Leaving may end a retired agent, and waits for that."""
         with self._changed:
-            self._changed.wait_for(lambda: self._ready() or cancelled.is_set(), 2 * START_TIMEOUT)
-            agent = self._ready()
-            if not agent:
-                raise AgentError("the agent is down", code="gone")
             agent.users += 1
         try:
-            yield agent
+            yield
         except AgentError as error:
             if error.code == "silent":
                 self.retire(agent, str(error))
@@ -106,7 +116,7 @@ class Supervisor:
                 agent.connection.close()
 
     def retire(self, agent: Agent, cause: str) -> None:
-        """For one who is `using` the agent. Other conversations' turns may finish."""
+        """For one who is `keeping` the agent. Other conversations' turns may finish."""
         log.warning("the agent is replaced: %s", cause)
         with self._changed:
             agent.is_retired = True

@@ -15,8 +15,9 @@ import contextlib
 import enum
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 from beeos import BeeOSError, Prompt
 from beeos.chat import Reply
@@ -29,7 +30,7 @@ from ._question import Answer
 from ._tools import ToolCall
 
 CANCEL_TIMEOUT = 5.0
-ANSWER_TIMEOUT = 600.0
+ANSWER_TIMEOUT = 3600.0
 _AT_ONCE, _LONGEST_AFTERWORD = 0.1, 1.0  # seconds after a turn's answer that still belong to it
 _END_OF_MESSAGE = 1.0  # seconds of silence that end a message between turns
 
@@ -40,6 +41,9 @@ _NOT_ONCE = "The runner refused this tool, as the agent offers no way to allow i
 _TOO_LATE = "The runner refused this tool, as the agent's turn ended before your answer."
 _CHANGED = "The runner refused this tool, as the agent changed it after the question."
 _UNCHECKED = "The runner refused this tool, as it could not check whether the chat was cleared."
+_TOO_MANY = "The runner refused this tool, as too many chats have a question open."
+_NO_ANSWER = "The tool was refused, as this message is no answer or was sent before the question."
+_ONLY_ONCE = "It is allowed only this once, as the agent tells too little to know the call again."
 
 
 class Tools(enum.Enum):
@@ -52,6 +56,8 @@ class Hooks(NamedTuple):
     open_message: Callable[[], Reply]  # a new one in the conversation
     on_update: Callable[[Any], object]  # sees each of the session's updates
     on_unstoppable: Callable[[], object]  # the agent went on after a cancel
+    may_ask: Callable[[], bool]  # whether there is room for one more open question
+    keeping_agent: Callable[[], ContextManager[object]]  # alive, even if it is retired
 
 
 @dataclass
@@ -66,11 +72,13 @@ class _Question(NamedTuple):
     call: ToolCall  # as it was shown
     shown_at: float | None
     timer: threading.Timer
+    kept_agent: contextlib.ExitStack
 
 
 class _Decision(NamedTuple):
     call: Any
     refusal: str | None
+    remark: str | None  # opens the reply
 
 
 class Talk:
@@ -82,28 +90,35 @@ class Talk:
         self._question: _Question | None = None
         self._poster: threading.Thread | None = None
         self._is_wanted = self._is_closed = False  # by a prompt, and for good
+        self._consents: deque[bytes] | None = None
         self._inbox = Inbox(self._notice_line)
         connection.listen(session_id, self._inbox)
 
+    @property
+    def is_asking(self) -> bool:
+        return self._question is not None
+
     def close(self) -> None:
-        """Refuse what is being asked, and stop listening. It does not wait."""
+        """Refuse what is being asked, and stop listening. It waits only to end a retired agent."""
         self._is_closed = True
         self._connection.stop_listening(self._session_id, self._inbox)
         if question := self._take_question():
-            self._respond(question.request, "reject_once")
-            self._connection.notify("session/cancel", {"sessionId": self._session_id})
+            with question.kept_agent:
+                self._respond(question.request, "reject_once")
+                self._connection.notify("session/cancel", {"sessionId": self._session_id})
         self._inbox.wake()
         self._decline_the_rest()
 
     # A prompt's worker
 
     @contextlib.contextmanager
-    def attended(self) -> Iterator[None]:
-        """Surrounds the calls below."""
+    def attended(self, consents: deque[bytes] | None) -> Iterator[None]:
+        """Surrounds the calls below. `consents` is None if a clear cannot be ruled out."""
         self._is_wanted = True
         self._inbox.wake()
         try:
             with self._attending:
+                self._consents = consents
                 if not self._question:
                     self._post_message()  # or it would open this prompt's reply
                 yield
@@ -111,24 +126,29 @@ class Talk:
             self._is_wanted = False
             self._notice_line()
 
-    def take_answer(self, prompt: Prompt, *, may_be_cleared: bool) -> Callable[[], Any] | None:
+    def take_answer(self, prompt: Prompt) -> Callable[[], Any] | None:
         """If the prompt answers a question, gives the call that takes its turn on."""
         question = self._take_question()
         if question is None:
             return None
+        question.kept_agent.close()  # the worker keeps it now
         answer = Answer.NONE
-        verdict: str | None = _BY_USER
+        refusal: str | None = _BY_USER
         try:
             answer = _question.read_answer(prompt, question.shown_at)
-            if answer is Answer.YES and not prompt.cancelled.is_set():
-                verdict = _UNCHECKED if may_be_cleared else self._objection_to(question)
+            if answer in (Answer.YES, Answer.ALWAYS) and not prompt.cancelled.is_set():
+                refusal = self._objection_to(question.turn, question.request, question.call)
         finally:
-            self._respond(question.request, "reject_once" if verdict else "allow_once")
+            self._respond(question.request, "reject_once" if refusal else "allow_once")
             if answer is Answer.NONE:
                 self._end(question.turn)
         if answer is Answer.NONE:
+            prompt.reply.write(f"{_NO_ANSWER}\n\n")
             return None
-        decision = _Decision(_call_in(question.request), verdict)
+        remark = None if refusal == _BY_USER else refusal
+        if answer is Answer.ALWAYS and not refusal:
+            remark = self._keep_consent(question.call)
+        decision = _Decision(_call_in(question.request), refusal, remark)
         return lambda: self._follow(question.turn, prompt, decision)
 
     def take_turn(self, prompt: Prompt, blocks: list[Json]) -> Any:
@@ -145,10 +165,12 @@ class Talk:
             if decision:
                 _show(decision, mirror, prompt.reply)
             for message in self._messages_of(turn, mirror, prompt.cancelled):
-                if _is_permission(message) and self._tools is Tools.ASK and self._is_open(turn):
-                    self._ask(turn, message, prompt, mirror)
+                if not (
+                    _is_permission(message) and self._tools is Tools.ASK and self._is_open(turn)
+                ):
+                    self._handle(message, mirror)
+                elif self._ask(turn, message, prompt, mirror):
                     return None
-                self._handle(message, mirror)
             if self._inbox.has_overflowed:
                 raise AgentError(
                     "the agent wrote too far ahead of what Cloud has taken", code="flood"
@@ -199,13 +221,23 @@ class Talk:
 
     # Questions
 
-    def _ask(self, turn: _Turn, request: Json, prompt: Prompt, mirror: Mirror) -> None:
+    def _ask(self, turn: _Turn, request: Json, prompt: Prompt, mirror: Mirror) -> bool:
+        """End the reply with a question. False if the request is decided without one."""
         try:
             call = mirror.propose(_call_in(request))
             # Some agents send a call's details just after the request, and those belong in it.
             prompt.cancelled.wait(_AT_ONCE)
             detailed = self._as_it_is_now(call, request)
             call = detailed if detailed.only_adds_to(call) else call
+            has_consent = call.fingerprint in (self._consents or ())
+            if has_consent and not self._objection_to(turn, request, call):
+                mirror.allow(_call_in(request))  # which raises if the reply is cancelled
+                self._respond(request, "allow_once")
+                return False
+            if not self._hooks.may_ask():
+                mirror.refuse(_call_in(request), _TOO_MANY)
+                self._respond(request, "reject_once")
+                return False
             mirror.leave_unfinished("Waiting for your answer.", is_error=False)
             shown_at = _question.ask(prompt, call.proposal)
         except BaseException:
@@ -213,21 +245,33 @@ class Talk:
             raise
         if prompt.cancelled.is_set():
             self._respond(request, None)
-            return
+            return True
         timer = threading.Timer(ANSWER_TIMEOUT, lambda: self._lapse(request))
         timer.name, timer.daemon = "beeos-acp-question", True
         timer.start()
+        kept_agent = contextlib.ExitStack()
+        kept_agent.enter_context(self._hooks.keeping_agent())
         with self._lock:
-            self._question = _Question(turn, request, call, shown_at, timer)
+            self._question = _Question(turn, request, call, shown_at, timer, kept_agent)
+        return True
 
-    def _objection_to(self, question: _Question) -> str | None:
+    def _objection_to(self, turn: _Turn, request: Json, shown: ToolCall) -> str | None:
         """Why a yes cannot allow what was asked, if it cannot."""
-        call = self._as_it_is_now(question.call, question.request)
-        if not self._is_open(question.turn):
+        call = self._as_it_is_now(shown, request)
+        if self._consents is None:
+            return _UNCHECKED
+        if not self._is_open(turn):
             return _TOO_LATE
-        if call.proposal != question.call.proposal:
+        if call.proposal != shown.proposal:
             return _CHANGED
-        return None if _can_allow_once(question.request) else _NOT_ONCE
+        return None if _can_allow_once(request) else _NOT_ONCE
+
+    def _keep_consent(self, call: ToolCall) -> str | None:
+        """Gives what the user must know, if it cannot be kept."""
+        if self._consents is None or call.fingerprint is None:
+            return _ONLY_ONCE
+        self._consents.append(call.fingerprint)
+        return None
 
     def _as_it_is_now(self, call: ToolCall, request: Json) -> ToolCall:
         name = at(_call_in(request), "toolCallId")
@@ -249,8 +293,9 @@ class Talk:
             is_still_open = self._question and self._question.request is request
             question = self._take_question() if is_still_open else None
             if question:
-                self._respond(request, "reject_once")
-                self._end(question.turn)
+                with question.kept_agent:
+                    self._respond(request, "reject_once")
+                    self._end(question.turn)
                 with contextlib.suppress(BeeOSError), self._hooks.open_message() as reply:
                     reply.write("No answer came in time, so the tool was refused.")
 
@@ -348,8 +393,8 @@ def _show(decision: _Decision, mirror: Mirror, reply: Reply) -> None:
         mirror.allow(decision.call)
     else:
         mirror.refuse(decision.call, decision.refusal)
-        if decision.refusal != _BY_USER:
-            reply.write(f"{decision.refusal}\n\n")
+    if decision.remark:
+        reply.write(f"{decision.remark}\n\n")
     mirror.go_on()
 
 

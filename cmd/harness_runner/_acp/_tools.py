@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import hashlib
+import json
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._escapes import as_text, clipped
+from .._escapes import MARK, as_text, clipped
 from ._protocol import at, block_text, list_at, text_at
 
 _MAX_OUTPUT = 70_000  # characters, which is more than a reply shows of one result
@@ -23,6 +25,7 @@ _NAMES_A_TEXT = re.compile(r"(old|new|file)?_?(contents?|text|str|string)", re.I
 @dataclass
 class ToolCall:
     title: str = ""
+    kind: str = ""
     arguments: Any = None
     status: str = "pending"
     paths: list[str] = field(default_factory=list)
@@ -37,7 +40,8 @@ class ToolCall:
 
     def update(self, fields: Any) -> None:
         """An update holds only what has changed."""
-        self.title = text_at(fields, "title") or self.title or text_at(fields, "kind")
+        self.kind = text_at(fields, "kind") or self.kind
+        self.title = text_at(fields, "title") or self.title or self.kind
         self.status = text_at(fields, "status")[:20] or self.status
         if at(fields, "rawInput") or self.arguments is None:  # an empty one replaces nothing
             self.arguments = at(fields, "rawInput")
@@ -67,13 +71,11 @@ class ToolCall:
         return call
 
     def only_adds_to(self, earlier: ToolCall) -> bool:
-        return (
-            isinstance(earlier.arguments, dict)
-            and bool(earlier.arguments)
-            and all(at(self.arguments, name) == was for name, was in earlier.arguments.items())
-            and earlier.diffs in ("", self.diffs)
-            and set(earlier.paths) <= set(self.paths)
-        )
+        if isinstance(earlier.arguments, dict) and earlier.arguments:
+            is_same = all(at(self.arguments, key) == was for key, was in earlier.arguments.items())
+        else:  # its title is then all that was asked
+            is_same = not earlier.arguments and self.title == earlier.title
+        return is_same and earlier.diffs in ("", self.diffs) and {*earlier.paths} <= {*self.paths}
 
     def reopen(self) -> None:
         """Forget how an earlier try under the same id ended."""
@@ -110,6 +112,20 @@ class ToolCall:
             named, lines = {}, [] if self.arguments is None else [as_text(self.arguments)]
         places = [f"location: {path}" for path in self.paths if path not in named.values()]
         return _joined([self.title or "a tool", *places, *lines, self.diffs, self.text])
+
+    @property
+    def fingerprint(self) -> bytes | None:
+        """The same for that very call again. None if the agent tells too little to know that.
+
+        An agent that sends no input at all puts it into the title. An empty one may be late.
+        """
+        has_telling_title = self.arguments is None and self.title != self.kind
+        if not (self.arguments or self.diffs or has_telling_title) or self.text.endswith(MARK):
+            return None
+        known = self.kind, self.title, self.arguments, self.paths, self.diffs, self.text
+        return hashlib.sha256(
+            json.dumps([known, sorted(self.sides)], sort_keys=True).encode()
+        ).digest()
 
     def _shortened(self, name: str, argument: str) -> str:
         """An edit's arguments often hold whole files again, which would bury the diff."""
