@@ -100,7 +100,16 @@ def load(params):
     return resume(params)
 
 
+def loss_of(params):
+    """The file `lost` says how each session that it has lost shows that."""
+    return Path("lost").exists() and json.loads(Path("lost").read_text()).get(params["sessionId"])
+
+
 def prompt(params, turn):
+    if loss_of(params) in ("refusal", "end_turn"):
+        return {"stopReason": loss_of(params)}
+    if loss_of(params):
+        raise (PermissionError if loss_of(params) == "login" else KeyError)("no such session")
     text = params["prompt"][-1].get("text", "")
     text = text.replace("User: !", "!", 1)  # the runner guards against this sign too
     with open(turn.session, "a") as file:
@@ -113,6 +122,7 @@ def prompt(params, turn):
 
 
 def set_config_option(params):
+    assert loss_of(params) != "model"
     models[params["sessionId"]] = params["value"]
     return {"configOptions": []}
 
@@ -122,7 +132,8 @@ def authenticate(_):
     return {}
 
 
-def set_mode(_):
+def set_mode(params):
+    assert loss_of(params) != "mode"
     return {}
 
 

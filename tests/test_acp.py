@@ -273,7 +273,7 @@ def test_models_are_the_agents_own(cloud, serve, ask):
     which = "!say(models[turn.session])"
     chosen = [ask(which, model=model).text for model in ("large", "large", None, "large")]
     assert chosen == ["large", "large", "small", "large"]
-    assert [each["configId"] for each in heard("session/set_config_option")] == ["brain"] * 3
+    assert [each["configId"] for each in heard("session/set_config_option")] == ["brain"] * 4
     kill()
     assert ask(which, model="large").text == "large"
     assert ask(which, model="other").code == "INVALID_INVOCATION"

@@ -1,6 +1,5 @@
 """`--ask-tools`: the answer `always`, and how long a question stays open."""
 
-
 import pytest
 
 from beeos import Harness

@@ -183,8 +183,8 @@ def test_a_yes_holds_only_for_the_call_that_was_shown(serve, ask, monkeypatch, c
 
 
 def test_a_yes_after_the_turns_end_allows_nothing(serve, ask, monkeypatch):
-    turns, make = [], _talk._Turn
-    monkeypatch.setattr(_talk, "_Turn", lambda request: turns.append(request) or make(request))
+    turns, make = [], _talk.Turn
+    monkeypatch.setattr(_talk, "Turn", lambda *args: turns.append(args[0]) or make(*args))
     serve(tools=Tools.ASK)
     ask("""!def permit():
     Path('got').write_text(turn.permit('allow_once', 'reject_once'))

@@ -36,15 +36,42 @@ def test_the_model_is_set_in_a_restored_session_that_tells_no_models(serve, ask)
     assert ask(WHICH).text == "small"
 
 
+@pytest.mark.parametrize("trait", ["models", "older-models"])
+def test_the_chosen_model_answers_though_the_agent_changed_it_in_silence(serve, ask, trait):
+    serve(trait)
+    ask("!models[turn.session] = 'large'", model="small")
+    assert ask(WHICH, model="small").text == "small"
+
+
 def blocks_told():
     return [len(each["prompt"]) for each in heard("session/prompt")]
 
 
 def test_an_error_reopens_the_session_and_two_in_a_row_replace_it(serve, ask):
     serve("resume", "close")
-    texts = [ask(text).text for text in ("a", "!1/0", "b", "!1/0", "!1/0", "c", "d")]
+    texts = [ask(text).text for text in ("a", "!1/0", "b", "!1/0", "!say(1); 1/0", "c", "d")]
     assert (texts[2], texts[5:], len(heard("session/resume"))) == ("3: b", ["1: c", "2: d"], 2)
     assert blocks_told() == [1, 1, 1, 1, 1, 2, 1]
+
+
+@pytest.mark.parametrize("loss", ["error", "login", "mode", "model", "refusal", "end_turn"])
+def test_a_lost_session_that_the_agent_restores_costs_one_turn_at_most(serve, ask, loss):
+    traits = "resume", "close", "models", "modes", "ask-mode"
+    serve(*traits)
+    ask("a")
+    Path("lost").write_text(json.dumps({heard("session/prompt")[0]["sessionId"]: loss}))
+    for text in "bc":
+        serve(*traits)
+        last = ask(text, model="large")
+    assert last.text == ("2: c" if loss == "mode" else "1: c")
+    assert "User: a" in json.dumps(heard("session/prompt")) and ask("d").outcome == "succeeded"
+
+
+def test_a_session_outlasts_a_login_that_is_needed_for_a_while(serve, ask):
+    serve("resume", "close")
+    ask("a")
+    assert all("needs a login" in ask("!raise PermissionError").text for _ in range(3))
+    assert ask("b").text == "5: b"
 
 
 def test_history_is_told_once_though_the_first_turn_fails_or_is_stopped(cloud, serve, ask):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
@@ -30,6 +31,10 @@ _FAILURES = {
     "flood": "The agent wrote more than the chat could take, so its turn was ended.",
 }
 _OTHER_FAILURE = "The model failed. Please try again; the operator's log has the cause."
+_OF_A_SESSION = (
+    None,
+    "login",
+)  # other failures replace the whole agent, or leave the session sound
 
 
 @contextlib.contextmanager
@@ -117,7 +122,8 @@ class _Bridge:
                     ) as files:
                         reason = self._converse(prompt, session, files)
                 except AgentError as error:
-                    self._recover(session, error)
+                    if error.code in _OF_A_SESSION and session.agent:
+                        self._sessions.recover(session, error)
                     raise
         except AgentError as error:
             if prompt.cancelled.is_set():
@@ -131,13 +137,6 @@ class _Bridge:
             prompt.reply.complete("max_tokens")
         elif reason == "refusal":
             prompt.reply.refuse()
-
-    def _recover(self, session: Session, error: AgentError) -> None:
-        """Other failures replace the whole agent, or leave the session sound."""
-        if error.code == "login":  # which a new session would need too
-            self._sessions.close(session)
-        elif error.code is None and session.agent:
-            self._sessions.recover(session)
 
     def _converse(self, prompt: Prompt, session: Session, files: Loan) -> Any:
         consents = None
@@ -153,10 +152,37 @@ class _Bridge:
             self._sessions.open(session, agent)
             if agent.unclosed > MAX_OPEN:
                 self._supervisor.retire(agent, "it holds too many sessions that it cannot close")
-            talk = session.talk = session.talk or self._new_talk(agent, session)
-            with talk.attended(consents):
-                take_turn = partial(self._take_turn, agent, session, talk, prompt, files)
-                return self._see_through(session, take_turn)
+            may_be_lost = session.is_restored and not self._is_command(prompt)
+            try:
+                reason = self._prompt(agent, session, prompt, files, consents)
+            except AgentError as error:
+                # Some agents restore a session that they have lost, and then fail its every turn.
+                # If nothing came of this one, a new session can take it with no work repeated.
+                is_dead = may_be_lost and session.is_blank and self._sessions.has_failed(session)
+                if not (is_dead and error.code in _OF_A_SESSION):
+                    raise
+                log.warning("a new session takes over from the conversation's history: %s", error)
+                self._sessions.renew(session, agent)
+                return self._prompt(agent, session, prompt, files, consents)
+            if may_be_lost and reason and session.is_blank:  # others just end every turn
+                self._sessions.forget(session)
+            return reason
+
+    def _prompt(
+        self,
+        agent: Agent,
+        session: Session,
+        prompt: Prompt,
+        files: Loan,
+        consents: deque[bytes] | None,
+    ) -> Any:
+        talk = session.talk = session.talk or self._new_talk(agent, session)
+        with talk.attended(consents):
+            take_turn = partial(self._take_turn, agent, session, talk, prompt, files)
+            return self._see_through(session, take_turn)
+
+    def _is_command(self, prompt: Prompt) -> bool:
+        return self._allow_commands and is_command(prompt.text)
 
     def _see_through(self, session: Session, turn: Callable[[], Any]) -> Any:
         """Gives the turn's stop reason, or None if the reply ended first."""
@@ -180,7 +206,7 @@ class _Bridge:
         if session.talk is not talk:  # its last turn would not end
             raise AgentError("the agent went on after a cancel", code="silent")
         self._choose_model(agent, session, prompt.model)
-        as_command = self._allow_commands and is_command(prompt.text)
+        as_command = self._is_command(prompt)
         # A command must come first, so the history waits for the next turn.
         blocks = [] if session.knows_history or as_command else history_blocks(prompt, files)
         blocks += prompt_blocks(prompt, agent, files, as_typed=self._allow_commands)
@@ -215,11 +241,9 @@ class _Bridge:
         if chosen and chosen not in models.names:
             raise OperationError("INVALID_INVOCATION", "that model is not on offer")
         wanted = chosen or (self._offer.current if self._offer else "")
-        if models.option_id is None:  # the older way has no update that tells of a change
-            must_set = chosen or wanted not in ("", models.current)
-        else:
-            must_set = wanted in models.names and wanted != models.current
-        if must_set:
+        is_known = wanted in models.names or (wanted and models.option_id is None)
+        # An agent may change its model without a word, so a choice is made again for each turn.
+        if chosen or (is_known and wanted != models.current):
             result = agent.call(*models.request_for(session.id, wanted))
             session.models = models._replace(current=wanted)
             session.note_models(result)

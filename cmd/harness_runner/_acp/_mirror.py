@@ -6,11 +6,13 @@ import base64
 import contextlib
 import mimetypes
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from beeos.chat import Reply, Tool
 
 from .._escapes import LATEST_OUTPUT, MARK
+from ._connection import Request
 from ._protocol import at, block_text, list_at, text_at
 from ._tools import ToolCall
 
@@ -19,6 +21,15 @@ SHOWN = ("agent_message_chunk", "agent_thought_chunk", "tool_call", "tool_call_u
 _MAX_TOOLS = 1_000
 OUTPUT_INTERVAL = 1.0  # seconds between two sights of what running tools have put out
 _BOXES = {"completed": "[x]", "in_progress": "[~]"}
+
+
+@dataclass
+class Turn:
+    """One prompt to the agent, which may span several replies."""
+
+    request: Request
+    calls: dict[str, ToolCall] = field(default_factory=dict)
+    is_blank: bool = True  # the agent has shown nothing and asked nothing
 
 
 class Mirror:

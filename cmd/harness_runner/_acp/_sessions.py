@@ -37,6 +37,7 @@ class Session:
     id: str = ""
     models: Models | None = None
     knows_history: bool = False
+    is_restored: bool = False  # and has had no turn since
     generation: str | None = None  # of its conversation's history, if Cloud has told it
     may_be_cleared: bool = False  # Cloud refused the last check
     active_at: float = 0.0
@@ -46,6 +47,11 @@ class Session:
     def is_asking(self) -> bool:
         talk = self.talk
         return bool(talk and talk.is_asking)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether nothing has come of its latest turn, if it has had one since it was opened."""
+        return not (self.talk and self.talk.turn) or self.talk.turn.is_blank
 
     def note_update(self, update: Any) -> None:
         self.active_at = time.monotonic()
@@ -124,19 +130,29 @@ class Sessions:
         session.generation, session.may_be_cleared = current or known, False
         return is_cleared
 
-    def remember(self, session: Session, *, has_failed: bool = False) -> None:
+    def remember(self, session: Session) -> None:
         """From now on the session holds the conversation, and is worth restoring."""
-        session.knows_history = True
-        self._pairs.put(session.conversation_id, Pair(session.id, session.generation, has_failed))
+        session.knows_history, session.is_restored = True, False
+        self._pairs.put(session.conversation_id, Pair(session.id, session.generation))
 
-    def recover(self, session: Session) -> None:
+    def has_failed(self, session: Session) -> bool:
+        """Whether its conversation's last turn did, even before a restart."""
+        saved = self._pairs.get(session.conversation_id)
+        return bool(saved and saved.has_failed)
+
+    def recover(self, session: Session, error: AgentError) -> None:
         """After an error, the next turn opens the session again. After two in a row, a new one."""
         saved = self._pairs.get(session.conversation_id)
-        if saved and not saved.has_failed:
-            self.remember(session, has_failed=True)
+        if saved and (not saved.has_failed or error.code == "login"):  # a new one would want it too
+            self._pairs.put(session.conversation_id, saved._replace(has_failed=True))
             self.close(session)
         else:
             self.forget(session)
+
+    def renew(self, session: Session, agent: Agent) -> None:
+        """Open a new session in its place, which `remember` makes final."""
+        self.close(session)
+        self._create(session, agent)
 
     def forget(self, session: Session) -> None:
         self._pairs.put(session.conversation_id, None)
@@ -167,12 +183,12 @@ class Sessions:
         try:
             method = "session/resume" if can_resume else "session/load"
             result = agent.call(method, {"sessionId": saved.session_id, **_where(session)})
+            self._set_mode(agent, saved.session_id)
         except AgentError as error:
             log.warning("a new session takes over from the conversation's history: %s", error)
             self._pairs.put(session.conversation_id, None)
             return False
-        self._set_mode(agent, saved.session_id)
-        _opened(session, agent, saved.session_id, result, knows_history=True)
+        _opened(session, agent, saved.session_id, result, is_restored=True)
         return True
 
     def _create(self, session: Session, agent: Agent) -> None:
@@ -181,7 +197,7 @@ class Sessions:
             raise AgentError("session/new gave no sessionId")
         self._newest = result
         self._set_mode(agent, result["sessionId"])
-        _opened(session, agent, result["sessionId"], result, knows_history=False)
+        _opened(session, agent, result["sessionId"], result, is_restored=False)
 
     def _set_mode(self, agent: Agent, session_id: str) -> None:
         """The one that `--acp-mode` names, or else one that asks."""
@@ -272,6 +288,6 @@ def _where(session: Session) -> dict[str, Any]:
     return {"cwd": str(session.place.cwd), "mcpServers": []}
 
 
-def _opened(session: Session, agent: Agent, name: str, result: Any, *, knows_history: bool) -> None:
-    session.agent, session.id, session.knows_history = agent, name, knows_history
-    session.models = models_in(result)
+def _opened(session: Session, agent: Agent, name: str, result: Any, *, is_restored: bool) -> None:
+    session.agent, session.id, session.models = agent, name, models_in(result)
+    session.knows_history = session.is_restored = is_restored

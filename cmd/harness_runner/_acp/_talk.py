@@ -16,15 +16,14 @@ import enum
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 from beeos import BeeOSError, Prompt
 from beeos.chat import Reply
 
 from . import _question
-from ._connection import AgentError, Connection, Inbox, Request, log
-from ._mirror import SHOWN, Mirror
+from ._connection import AgentError, Connection, Inbox, log
+from ._mirror import SHOWN, Mirror, Turn
 from ._protocol import PERMISSION, Json, at, permission
 from ._question import Answer
 from ._tools import ToolCall
@@ -60,14 +59,8 @@ class Hooks(NamedTuple):
     keeping_agent: Callable[[], ContextManager[object]]  # alive, even if it is retired
 
 
-@dataclass
-class _Turn:
-    request: Request
-    calls: dict[str, ToolCall] = field(default_factory=dict)
-
-
 class _Question(NamedTuple):
-    turn: _Turn
+    turn: Turn
     request: Json
     call: ToolCall  # as it was shown
     shown_at: float | None
@@ -91,6 +84,7 @@ class Talk:
         self._poster: threading.Thread | None = None
         self._is_wanted = self._is_closed = False  # by a prompt, and for good
         self._consents: deque[bytes] | None = None
+        self.turn: Turn | None = None  # the latest
         self._inbox = Inbox(self._notice_line)
         connection.listen(session_id, self._inbox)
 
@@ -155,9 +149,10 @@ class Talk:
         """Gives the turn's result, or None if the reply ended first, as with a question."""
         params = {"sessionId": self._session_id, "prompt": blocks}
         request = self._connection.ask("session/prompt", params, on_answer=self._inbox.wake)
-        return self._follow(_Turn(request), prompt, None)
+        self.turn = Turn(request)
+        return self._follow(self.turn, prompt, None)
 
-    def _follow(self, turn: _Turn, prompt: Prompt, decision: _Decision | None) -> Any:
+    def _follow(self, turn: Turn, prompt: Prompt, decision: _Decision | None) -> Any:
         mirror = Mirror(prompt.reply, turn.calls)
         prompt.on_cancel(self._inbox.wake)
         is_over = False
@@ -165,6 +160,7 @@ class Talk:
             if decision:
                 _show(decision, mirror, prompt.reply)
             for message in self._messages_of(turn, mirror, prompt.cancelled):
+                turn.is_blank &= not _is_for_the_chat(message)
                 if not (
                     _is_permission(message) and self._tools is Tools.ASK and self._is_open(turn)
                 ):
@@ -185,7 +181,7 @@ class Talk:
                 self._end(turn)
 
     def _messages_of(
-        self, turn: _Turn, mirror: Mirror, cancelled: threading.Event
+        self, turn: Turn, mirror: Mirror, cancelled: threading.Event
     ) -> Iterator[Json]:
         def is_done() -> bool:
             return cancelled.is_set() or not self._is_open(turn)
@@ -204,10 +200,10 @@ class Talk:
                 return
             yield message
 
-    def _is_open(self, turn: _Turn) -> bool:
+    def _is_open(self, turn: Turn) -> bool:
         return not (turn.request.wait(0) or self._inbox.has_overflowed or self._is_closed)
 
-    def _end(self, turn: _Turn) -> None:
+    def _end(self, turn: Turn) -> None:
         """Cancel a turn if it still runs, and drop what else it says."""
         if not turn.request.wait(0):
             self._connection.notify("session/cancel", {"sessionId": self._session_id})
@@ -221,7 +217,7 @@ class Talk:
 
     # Questions
 
-    def _ask(self, turn: _Turn, request: Json, prompt: Prompt, mirror: Mirror) -> bool:
+    def _ask(self, turn: Turn, request: Json, prompt: Prompt, mirror: Mirror) -> bool:
         """End the reply with a question. False if the request is decided without one."""
         try:
             call = mirror.propose(_call_in(request))
@@ -255,7 +251,7 @@ class Talk:
             self._question = _Question(turn, request, call, shown_at, timer, kept_agent)
         return True
 
-    def _objection_to(self, turn: _Turn, request: Json, shown: ToolCall) -> str | None:
+    def _objection_to(self, turn: Turn, request: Json, shown: ToolCall) -> str | None:
         """Why a yes cannot allow what was asked, if it cannot."""
         call = self._as_it_is_now(shown, request)
         if self._consents is None:
@@ -326,8 +322,7 @@ class Talk:
         try:
             with contextlib.ExitStack() as opened:
                 while message := self._inbox.take(patience, self._must_give_way):
-                    kind = at(message, "params", "update", "sessionUpdate")
-                    if mirror is None and (kind in SHOWN or _is_permission(message)):
+                    if mirror is None and _is_for_the_chat(message):
                         mirror = Mirror(opened.enter_context(self._hooks.open_message()), {})
                         patience = _END_OF_MESSAGE
                     if mirror:
@@ -408,3 +403,7 @@ def _can_allow_once(request: Json) -> bool:
 
 def _is_permission(message: Json) -> bool:
     return message.get("method") == PERMISSION and "id" in message
+
+
+def _is_for_the_chat(message: Json) -> bool:
+    return at(message, "params", "update", "sessionUpdate") in SHOWN or _is_permission(message)
