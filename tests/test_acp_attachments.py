@@ -103,3 +103,23 @@ def test_past_the_bound_the_oldest_go(serve, ask, seen, monkeypatch, limit):
         ask("keep", files={name: b"x"})
     ask("keep", files={"huge": b"x" * (3 * _files._LEAST_SIZE)})
     assert sorted(seen()) == ["b", "c"]
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.xlsx", "a.tiff", "a.mid", "a.pdf"])
+def test_a_kind_that_models_refuse_goes_as_a_bare_link(serve, ask, name):
+    serve("image", "embed")
+    ask("look", files={name: b"\0\xff"})
+    _, link = heard("session/prompt")[0]["prompt"]
+    assert (link.pop("uri").rpartition("/")[2], link) == (
+        name,
+        {"type": "resource_link", "name": name},
+    )
+
+
+def test_a_file_that_has_spoilt_its_session_spoils_no_later_turn(serve, ask):
+    serve("resume", "close", "image")
+    ask("hello")
+    Path("lost").write_text(json.dumps({heard("session/prompt")[0]["sessionId"]: "error"}))
+    assert ask("look", files={"broken.png": b"png"}).outcome == "failed"
+    assert ask("again").text == "1: again"
+    assert "Files that were attached are in" in heard("session/prompt")[-1]["prompt"][0]["text"]

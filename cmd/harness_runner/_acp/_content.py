@@ -18,6 +18,8 @@ from ._supervisor import Agent
 _TURNS, _MAX_HISTORY, _MAX_TURN = 50, 60_000, 12_000  # the last two in characters
 _MAX_INLINE = 8 << 20  # bytes of files in one prompt. The rest goes as links.
 _MAX_EMBEDDED = 256 << 10  # bytes of one text file, which must fit in the model's context
+# Models refuse other kinds, such as SVG or HEIC, and then every turn that has one behind it.
+_MEDIA = re.compile(r"(image)/(?:png|jpeg|gif|webp)|(audio)/(?:x-)?(?:wav|mpeg|mp3|ogg|flac|aac)")
 
 
 def is_command(text: str) -> bool:
@@ -67,18 +69,19 @@ def prompt_blocks(prompt: Prompt, agent: Agent, files: Loan, *, as_typed: bool) 
 
 
 def _inline(file: File, agent: Agent) -> Json | None:
-    attachment = file.attachment
-    kind, data = attachment.mime_type.partition("/")[0].lower(), file.kept.read_bytes()
-    if kind in ("image", "audio"):
-        media = {"mimeType": attachment.mime_type, "data": base64.b64encode(data).decode()}
-        return {"type": kind, **media} if agent.can("promptCapabilities", kind) else None
+    mime_type = file.attachment.mime_type.partition(";")[0].strip().lower()
+    data = file.kept.read_bytes()
+    if found := _MEDIA.fullmatch(mime_type):
+        kind, media = found[1] or found[2], {"data": base64.b64encode(data).decode()}
+        is_taken = data and agent.can("promptCapabilities", kind)
+        return {"type": kind, "mimeType": mime_type, **media} if is_taken else None
     if not agent.can("promptCapabilities", "embeddedContext") or len(data) > _MAX_EMBEDDED:
         return None
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return None
-    resource = {"uri": file.lent.as_uri(), "mimeType": attachment.mime_type, "text": text}
+    resource = {"uri": file.lent.as_uri(), "mimeType": mime_type, "text": text}
     return None if "\0" in text else {"type": "resource", "resource": resource}
 
 
@@ -88,5 +91,5 @@ def _retold(turn: Turn) -> str:
 
 
 def _link(file: File) -> Json:
-    place = {"uri": file.lent.as_uri(), "name": file.lent.name}
-    return {"type": "resource_link", **place, "mimeType": file.attachment.mime_type}
+    """With no `mimeType`, or an agent may hand the file to a model that refuses its kind."""
+    return {"type": "resource_link", "uri": file.lent.as_uri(), "name": file.lent.name}
