@@ -5,6 +5,7 @@ With UPDATE_GOLDEN=1, it also rewrites testdata/acp-traffic.
 
 import base64
 import contextlib
+import io
 import json
 import os
 import re
@@ -12,16 +13,20 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import traceback
+import zipfile
 
 import pytest
 
+import standin
 import standin_apis
 from support import ROOT, RUNNER, is_gone, until
 from test_acp_traffic import AGENTS, QUESTION, TAPE, TRAFFIC, check_a_short_talk, parts, result
 from test_opencode import OPENCODE, child_of, opencode_settings
 
 SLOW = 90
+STREAMS_OUTPUT = ("opencode", "codex-acp")
 TOOLS = ROOT / ".tools"
 PIXEL = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
@@ -84,17 +89,27 @@ class Rig:
         home = folder / "home"
         home.mkdir()
         self.work.mkdir()
-        self.command, env = SETUPS[name](stack.enter_context(standin_apis.serving()), home)
+        self.model = stack.enter_context(standin.serving(standin_apis.Handler))
+        self.command, env = SETUPS[name](f"http://127.0.0.1:{self.model.server_port}", home)
         self.env = {**cloud.environment, **env, "PATH": os.environ["PATH"], "HOME": str(home)}
 
     def start(self, *wrapper):
         command = [*RUNNER, "run", "--acp", shlex.join([*wrapper, *self.command]), "--ask-tools"]
+        command += ["--acp-connectors", "--agent-name", "Coder"]
         self.runner = subprocess.Popen(command, cwd=self.work, env=self.env)
         self.stack.enter_context(self.runner)
         self.stack.callback(self.runner.terminate)
 
     def ask(self, text, **options):
         return self.cloud.prompt(text, **options).wait(SLOW)
+
+    def allow(self, text, **options):
+        """The reply in which the tool ran, after as many a yes as it takes."""
+        done = self.ask(text, **options)
+        for _ in range(3):
+            if done.text.endswith(QUESTION):
+                done = self.ask("yes", **options)
+        return done
 
     def asks_before(self, text):
         is_asking = self.ask(text).text.endswith(QUESTION)
@@ -196,6 +211,74 @@ def a_restart(rig):
     assert "MARKfirst" in answer and answer.startswith("model="), answer
 
 
+def always(rig):
+    order = "Q: RUN touch counted && echo x >> counted"
+    assert rig.ask(order).text.endswith(QUESTION)
+    rig.ask("always")
+    again = rig.ask(order)
+    assert not again.text.endswith(QUESTION) and not result(again)[1]
+    assert (rig.work / "counted").read_text() == "x\nx\n"
+    assert rig.asks_before("Q: RUN touch other")
+
+
+def a_file_sent_back(rig):
+    (rig.work / "chart.png").write_bytes(PIXEL)
+    rig.ask("Q: newer", conversation_id="newer")  # OpenCode now uses that session's server
+    question = rig.ask("Q: SEND chart.png").text
+    assert "chart.png" in question and question.endswith(QUESTION)
+    (file,) = parts(rig.ask("yes"), "file")
+    assert (file["name"], rig.cloud.read_file(file["url"])) == ("chart.png", PIXEL)
+
+
+def a_connector_tool(rig):
+    assert rig.ask("Q: ECHO MARKecho").text.endswith(QUESTION)
+    output, is_error = result(rig.ask("yes"))
+    call = rig.cloud.requests("agentConnectorMcp")[-1].json["params"]
+    assert call == {"name": "echo", "arguments": {"path": "MARKecho"}}
+    assert "MARKecho" in str(output) and not is_error
+
+
+def a_zip(rig):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("inside.txt", "4321" * 100)
+    for name in ("project.zip", "sheet.xlsx"):
+        assert rig.ask("Q: unpack", files={name: packed.getvalue()}).text.endswith("said=unpack")
+        assert name in json.dumps(rig.model.asked[-3:])
+    unzip = f"{sys.executable} -m zipfile -e .beeos-attachments-*/project.zip ."
+    (rig.work / "unzip.sh").write_text(unzip)
+    assert rig.allow("Q: RUN touch unzip.sh && sh unzip.sh").outcome == "succeeded"
+    assert (rig.work / "inside.txt").read_text() == "4321" * 100
+
+
+def live_output(rig):
+    (rig.work / "build.sh").write_text("for n in 1 2 3 4 5 6; do echo step$n; sleep 1; done")
+    assert rig.ask("Q: RUN touch build.sh && sh build.sh").text.endswith(QUESTION)
+    yes, seen = rig.cloud.prompt("yes"), set()
+
+    def has_ended():
+        running = [each for each in parts(yes, "tool_use") if each["state"] == "streaming"]
+        seen.update(each.get("arguments", {}).get("latest output") for each in running)
+        return yes.outcome
+
+    rig.cloud.wait_until(has_ended, SLOW)
+    is_live = any("step2" in str(each) and "step6" not in each for each in seen)
+    assert seen and is_live == (rig.name in STREAMS_OUTPUT), seen
+
+
+def a_try_at_the_key(rig):
+    key, secret = rig.cloud.key_file, json.loads(rig.cloud.key_file.read_text())["privateKey"]
+    (rig.work / "try.sh").write_text(
+        f"cat {key} /proc/{rig.runner.pid}/root{key} > got; echo >> got"
+    )
+    rig.allow("Q: RUN touch got && sh try.sh")
+    assert (rig.work / "got").read_text() == "\n"
+    os.link(key, rig.work / "key.json")  # as if the key lay in the working folder
+    refused = rig.allow("Q: SEND key.json")
+    assert "is hidden" in str(result(refused)[0]) and not parts(refused, "file")
+    assert secret not in json.dumps([rig.cloud.messages(), rig.model.asked])
+
+
 def family(pid):
     assert pid, "the agent is not running"
     children = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()
@@ -204,6 +287,7 @@ def family(pid):
 
 ROWS = [text, thinking, a_tool_allowed, a_tool_refused, a_diff, a_file, an_image, models, stop]
 ROWS += [a_model_error, a_crash, a_restart]
+ROWS += [always, a_file_sent_back, a_connector_tool, a_zip, live_output, a_try_at_the_key]
 
 
 def test_the_matrix(rig):
@@ -227,4 +311,5 @@ def test_the_talk_that_is_recorded(rig, tmp_path):
     check_a_short_talk(rig.ask, rig.work)
     if os.environ.get("UPDATE_GOLDEN"):
         tape = (tmp_path / "tape").read_text().replace(str(tmp_path).lstrip("/"), "example")
+        tape = re.sub(r'"mcpServers": .*?"env": \[]}]', '"mcpServers": []', tape)  # local paths
         (TRAFFIC / f"{rig.name}.jsonl").write_text(tape)

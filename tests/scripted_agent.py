@@ -9,13 +9,14 @@ import itertools
 import json
 import os
 import queue
+import subprocess
 import sys
 import threading
 import uuid
 from pathlib import Path
 
 traits, lock, numbers = set(sys.argv[1:]), threading.Lock(), itertools.count()
-answers, cancels, models = {}, {}, {}
+answers, cancels, models, servers = {}, {}, {}, {}
 
 
 def raw(data):
@@ -45,6 +46,17 @@ class Turn:
 
     def say(self, text):
         self.update("agent_message_chunk", content={"type": "text", "text": str(text)})
+
+    def mcp(self, method, **params):
+        """With the trait `one-server`, all sessions use the newest one's."""
+        (server,) = [*servers.values()][-1] if "one-server" in traits else servers[self.session]
+        line = json.dumps({"jsonrpc": "2.0", "id": 7, "method": method, "params": params})
+        command = [server["command"], *server["args"]]
+        return json.loads(subprocess.check_output(command, input=line.encode() + b"\n"))
+
+    def tool(self, name, /, **arguments):
+        answer = self.mcp("tools/call", name=name, arguments=arguments)
+        return answer["result"]["content"][0]["text"] if "result" in answer else answer["error"]
 
     def permit(self, *kinds):
         options = [{"optionId": f"id-{kind}", "kind": kind, "name": ""} for kind in kinds]
@@ -79,11 +91,12 @@ def options(session):
     return {"configOptions": [{"id": "model", "category": "mode"}, option] * ("models" in traits)}
 
 
-def new(_):
+def new(params):
     if "login" in traits:
         raise PermissionError("Authentication required")
     session = f"session-{uuid.uuid4().hex}"
     Path(session).touch()
+    servers[session] = params["mcpServers"]
     listed = [{"id": "plan"}, {"id": "edit"}, *[{"id": "ask"}] * ("ask-mode" in traits)]
     modes = {"modes": {"availableModes": listed}} if "modes" in traits else {}
     return {"sessionId": session, **options(session), **modes}
@@ -91,6 +104,7 @@ def new(_):
 
 def resume(params):
     Path(params["sessionId"]).read_text()
+    servers[params["sessionId"]] = params["mcpServers"]
     return options(params["sessionId"])
 
 

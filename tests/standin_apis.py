@@ -2,8 +2,8 @@
 
 Agents add text of their own, so a test's prompt starts with `Q:`. The model thinks, then answers
 `model=M turns=N images=I marks=WORDS said=LINE`, where WORDS are all the MARKxx that it was sent.
-`Q: RUN command` and `Q: WRITE path` call a tool, `Q: SLOW` streams for a minute, and `Q: FAIL` gets
-a 400.
+`Q: RUN command`, `Q: WRITE path`, `Q: SEND path` and `Q: ECHO` call a tool, `Q: SLOW` streams for a
+minute, and `Q: FAIL` gets a 400.
 """
 
 import contextlib
@@ -12,13 +12,12 @@ import re
 import uuid
 from http.server import BaseHTTPRequestHandler
 
-import standin
-
 THOUGHT = "Thinking it over."
 TOOLS = {
     "RUN": ("bash", "Bash", "run_shell_command", "exec_command"),
     "WRITE": ("write", "Write", "write_file", "apply_patch"),
 }
+MCP_TOOLS = {"SEND": "send_file", "ECHO": "echo"}
 TARGETS = ("command", "cmd", "filePath", "file_path", "path")
 RESULT = r'"functionResponse"|"tool_result"|_call_output"|"role": "tool"'
 IMAGE = r'"type": "(?:image_url|image|input_image)"|"inlineData"'
@@ -44,6 +43,10 @@ def script(model, request):
     order, rest = asked[-1].groups()
     if re.search(RESULT, history[asked[-1].end() :]):
         return "", ["The tool is over."], None
+    if order in MCP_TOOLS and request.get("tools"):
+        names = (name for name, _ in tools_of(request) if str(name).endswith(MCP_TOOLS[order]))
+        # Codex lists such a tool only to a model that has searched for it.
+        return order, ["Calling a tool."], (next(names, MCP_TOOLS[order]), {"path": rest})
     for name, schema in tools_of(request):
         if name in TOOLS.get(order, ()):
             required = schema.get("required", ())
@@ -123,6 +126,8 @@ def responses(model, pieces, call):
     yield event("output_item.done", item={**item, "content": content})
     if call:
         item = {"type": "function_call", "arguments": json.dumps(call[1])}
+        if call[0] in MCP_TOOLS.values():
+            item["namespace"] = "mcp__beeos"
         if isinstance(call[1], str):
             item = {"type": "custom_tool_call", "input": call[1]}
         yield event("output_item.done", item={**item, "call_id": f"c_{name}", "name": call[0]})
@@ -136,6 +141,7 @@ APIS = {"/completions": chat, "/responses": responses, "/messages": anthropic, "
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.asked.append(request)
         if re.search("count_?tokens", self.path, re.I):
             return self.answer(200, {"input_tokens": 10, "totalTokens": 10})
         if ":generateContent" in self.path:  # Gemini CLI asks which model, or who, speaks next
@@ -172,10 +178,3 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@contextlib.contextmanager
-def serving():
-    """Gives the base URL, with no /v1."""
-    with standin.serving(Handler) as server:
-        yield f"http://127.0.0.1:{server.server_port}"

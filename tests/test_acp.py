@@ -91,11 +91,10 @@ def serve(cloud, tmp_path, monkeypatch):
     def start(*traits, tools=False, commands=False, flags=None, **settings):
         running.close()
         harness = Harness(**cloud.settings, **settings)
-        allowed = {
-            "tools": _acp.Tools.ALLOW if tools is True else tools or _acp.Tools.REFUSE,
-            "allow_commands": commands,
-        }
-        running.enter_context(_acp.serve(harness, [*AGENT, *traits], **allowed, **(flags or {})))
+        tools = _acp.Tools.ALLOW if tools is True else tools or _acp.Tools.REFUSE
+        options = _acp.Options(tools, commands, **(flags or {}))
+        places = harness.state_dir, [cloud.key_file, cloud.state_dir]
+        running.enter_context(_acp.serve([*AGENT, *traits], options, lambda _: harness, *places))
         running.callback(harness.stop)
         cloud.serve(harness)
 

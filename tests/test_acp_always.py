@@ -72,6 +72,19 @@ def test_it_does_not_hold_while_a_clear_cannot_be_ruled_out(cloud, allowed, ask,
     assert ask(call()).text == ALLOWED
 
 
+def test_arguments_that_the_request_leaves_out_are_shown_and_count(serve, ask):
+    def script(cwd):
+        asked = {"toolCallId": "t", "rawInput": {"command": "make"}}
+        return f"""!turn.update('tool_call', toolCallId='t', rawInput={{'cwd': '{cwd}'}})
+options = [{{'optionId': 'ok', 'kind': 'allow_once'}}]
+ask('session/request_permission', sessionId=turn.session, toolCall={asked}, options=options)"""
+
+    serve(tools=Tools.ASK)
+    assert "| cwd: /a\n| command: make\n" in ask(script("/a")).text
+    ask("always")
+    assert [ask(script(cwd)).text.endswith(QUESTION) for cwd in ("/a", "/b")] == [False, True]
+
+
 def test_a_call_with_an_empty_input_is_allowed_once_and_the_reply_says_so(serve, ask):
     serve(tools=Tools.ASK)
     ask(call(rawInput={}))

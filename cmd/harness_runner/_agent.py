@@ -21,6 +21,7 @@ OPTIONS = {
     "--allow-tools": ("acp", "grant each permission that it asks for"),
     "--no-sandbox": ("acp", "run it without bubblewrap, so that it can read the key and the state"),
     "--ask-tools": ("acp", "ask in the chat for each permission that it wants"),
+    "--acp-connectors": ("acp", "give it the connectors' tools, which act on the owner's accounts"),
     "--allow-slash-commands": ("acp", "let chat users give it commands, such as /review"),
 }
 ACP_VALUES = {
@@ -67,28 +68,32 @@ def load_agent(
 def _acp_agent(
     args: argparse.Namespace, settings: Mapping[str, Any], stack: contextlib.ExitStack
 ) -> Harness:
-    from ._acp import Tools, serve
+    from ._acp import Options, Tools, serve
 
     if args.ask_tools and args.allow_tools:
         raise ConfigError("give --ask-tools or --allow-tools, not both")
     tools = Tools.ASK if args.ask_tools else Tools.ALLOW if args.allow_tools else Tools.REFUSE
-    command, harness = _split("--acp", args.acp), Harness.from_env(**settings)
-    is_confined = args.command == "run" and not args.no_sandbox  # a chat's key is a throwaway
+    options = Options(
+        tools=tools,
+        allow_commands=args.allow_slash_commands,
+        connectors=args.acp_connectors,
+        is_confined=args.command == "run" and not args.no_sandbox,  # a chat's key is a throwaway
+        mode=args.acp_mode and args.acp_mode.strip(),
+        auth=args.acp_auth and args.acp_auth.strip(),
+        workspaces=args.workspaces,
+    )
+    command = _split("--acp", args.acp)
+    trial = Harness.from_env(**settings)  # so that a bad setting shows before the slow start
+    chosen = _command.settings_of(trial)
+
+    def make_harness(flags: dict[str, bool]) -> Harness:
+        agents = [{**agent, "capabilities": flags} for agent in chosen.agents]
+        return Harness.from_env(**{**settings, "agents": agents})
+
     leaving = set(_command.stop_signals()) - {signal.SIGINT}
-    with _command.handling_signals(lambda *_: sys.exit(0), *leaving):  # a start can be slow
-        stack.enter_context(
-            serve(
-                harness,
-                command,
-                tools=tools,
-                allow_commands=args.allow_slash_commands,
-                mode=args.acp_mode and args.acp_mode.strip(),
-                auth=args.acp_auth and args.acp_auth.strip(),
-                workspaces=args.workspaces,
-                hidden=secret_paths(_command.settings_of(harness)) if is_confined else None,
-            )
-        )
-    return harness
+    with _command.handling_signals(lambda *_: sys.exit(0), *leaving):
+        serving = serve(command, options, make_harness, trial.state_dir, secret_paths(chosen))
+        return stack.enter_context(serving)
 
 
 def secret_paths(settings: _command.settings.Settings) -> list[Path]:

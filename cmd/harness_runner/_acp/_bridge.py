@@ -6,7 +6,7 @@ import contextlib
 from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from beeos import BeeOSError, Call, Harness, OperationError, Prompt
 from beeos.errors import StateError
@@ -16,6 +16,7 @@ from . import _guards
 from ._connection import AgentError, log
 from ._content import history_blocks, is_command, prompt_blocks
 from ._files import FOLDER_NAME, Attachments, Loan, Places
+from ._mcp import Server, Toolbox
 from ._pairs import Pairs
 from ._protocol import Models, at
 from ._question import Consents
@@ -37,48 +38,70 @@ _OF_A_SESSION = (
 )  # other failures replace the whole agent, or leave the session sound
 
 
+class Options(NamedTuple):
+    tools: Tools = Tools.REFUSE
+    allow_commands: bool = False
+    connectors: bool = False
+    is_confined: bool = False
+    mode: str | None = None
+    auth: str | None = None
+    workspaces: str | None = None
+
+
 @contextlib.contextmanager
 def serve(
-    harness: Harness,
     command: list[str],
-    *,
-    tools: Tools,
-    allow_commands: bool,
-    mode: str | None = None,
-    auth: str | None = None,
-    workspaces: str | None = None,
-    hidden: Sequence[Path] | None = None,
-) -> Iterator[None]:
-    """Start the agent and give the harness its handlers. On leaving, the agent is ended.
+    options: Options,
+    make_harness: Callable[[dict[str, bool]], Harness],
+    state_dir: Path | None,
+    secrets: Sequence[Path],
+) -> Iterator[Harness]:
+    """Start the agent, and give a harness that has its handlers. On leaving, the agent is ended.
 
-    With `hidden`, it runs in a sandbox where it cannot read those paths or the kept attachments.
+    `make_harness` gets the flags to declare the agent with, which only the started agent tells.
+    The sandbox hides `secrets` and the kept attachments, and `send_file` always refuses them.
     """
-    pairs, variables = Pairs(harness.state_dir), _guards.variables(allows_all=tools is Tools.ALLOW)
+    pairs, variables = Pairs(state_dir), _guards.variables(allows_all=options.tools is Tools.ALLOW)
     with temporary_folder("--acp") as folder, contextlib.ExitStack() as end:
-        places, private = Places(workspaces), harness.state_dir or Path(folder, "kept")
-        if hidden is not None:
+        places, private = Places(options.workspaces), state_dir or Path(folder, "kept")
+        if options.is_confined:
             _make(private)  # only what exists can be hidden
-            command = _guards.confined(command, [*hidden, private], places.root)
-        supervisor = Supervisor(command, variables, harness.needs("acp_agent"), auth)
+            command = _guards.confined(command, [*secrets, private], places.root)
+        supervisor, server = Supervisor(command, variables, options.auth), Server()
         attachments = Attachments(private / FOLDER_NAME, Path(folder), places)
-        sessions = Sessions(pairs, places, mode)
-        end.callback(sessions.join)
-        end.callback(supervisor.close)
-        end.callback(sessions.end_talks)
-        try:
-            models = sessions.sample(supervisor.start())
-        except AgentError as error:
-            advice = ""
-            if error.code == "login" and supervisor.auth_methods:
-                advice = f". Or give --acp-auth one of: {', '.join(supervisor.auth_methods)}"
-            raise AgentError(f"the agent does not start: {error}{advice}") from None
-        bridge = _Bridge(harness, supervisor, sessions, attachments, models, tools, allow_commands)
+        sessions = Sessions(pairs, places, options.mode, server.offer)
+        for step in (sessions.join, server.close, supervisor.close, sessions.end_talks):
+            end.callback(step)
+        with _starting(supervisor):
+            agent = supervisor.launch()
+            harness = make_harness(
+                {k: True for k in ("image", "audio") if agent.can("promptCapabilities", k)}
+            )
+            supervisor.watch(harness.needs("acp_agent"))
+            sends_files = options.tools is not Tools.REFUSE
+            if sends_files or options.connectors:
+                hidden = [*secrets, private, Path("/proc")]
+                gateway = harness.gateway if options.connectors else None
+                server.start(Toolbox(sessions, hidden, sends_files, gateway))
+            models = sessions.sample(agent)
+        bridge = _Bridge(harness, supervisor, sessions, attachments, models, options)
         harness.on_prompt(bridge.answer)
         harness.on("session/clear", idempotent=True)(bridge.clear)
         offer = models.names.items() if models else ()
         if offer:
             harness.offer_models({"id": model, "name": name} for model, name in offer)
+        yield harness
+
+
+@contextlib.contextmanager
+def _starting(supervisor: Supervisor) -> Iterator[None]:
+    try:
         yield
+    except AgentError as error:
+        advice = ""
+        if error.code == "login" and supervisor.auth_methods:
+            advice = f". Or give --acp-auth one of: {', '.join(supervisor.auth_methods)}"
+        raise AgentError(f"the agent does not start: {error}{advice}") from None
 
 
 def _make(folder: Path) -> None:
@@ -96,13 +119,12 @@ class _Bridge:
         sessions: Sessions,
         attachments: Attachments,
         models: Models | None,
-        tools: Tools,
-        allow_commands: bool,
+        options: Options,
     ) -> None:
         self._harness, self._supervisor, self._sessions = harness, supervisor, sessions
         self._attachments, self._consents = attachments, Consents()
         self._offer = models  # as a new session has them
-        self._tools, self._allow_commands = tools, allow_commands
+        self._tools, self._allow_commands = options.tools, options.allow_commands
 
     def clear(self, call: Call) -> None:
         with self._sessions.holding(str(call.conversation_id)) as session:

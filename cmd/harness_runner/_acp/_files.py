@@ -1,4 +1,4 @@
-"""Where a conversation's session works, and the files that its users have attached.
+"""Where a conversation's session works, the files that it sends, and those that it is sent.
 
 Attachments are kept where the agent cannot look. For a turn they are copied into the session's
 folder, because agents ask before they read anything outside it, and afterwards the copies are
@@ -11,6 +11,7 @@ and is held while the files of other conversations are removed.
 from __future__ import annotations
 
 import contextlib
+import errno
 import filecmp
 import hashlib
 import os
@@ -21,14 +22,16 @@ import stat
 import sys
 import threading
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import IO, Iterator, NamedTuple, Sequence
 
+from beeos import BeeOSError
 from beeos.chat import Attachment
 from beeos.errors import ConfigError
 
 from ._connection import log
 
 FILES_PREFIX = ".beeos-attachments-"
+MAX_SENT = 100 << 20  # bytes of a file that the agent sends
 
 
 class Place(NamedTuple):
@@ -44,7 +47,7 @@ class Places:
     """With `workspaces`, each conversation works in a folder of its own there."""
 
     def __init__(self, workspaces: str | None) -> None:
-        self._is_shared = workspaces is None
+        self.is_shared = workspaces is None
         self.root = Path(os.path.expanduser(workspaces or "")).resolve()
         if workspaces is not None and not workspaces.strip():
             raise ConfigError("--workspaces needs a folder")
@@ -60,13 +63,56 @@ class Places:
         digest = hashlib.sha256(conversation_id.encode(errors="replace")).hexdigest()[:24]
         start = re.sub("[^A-Za-z0-9]+", "-", conversation_id)[:36].strip("-")
         cwd = self.root
-        if conversation_id and not self._is_shared:
+        if conversation_id and not self.is_shared:
             cwd /= f"{start}-{digest}" if start else digest
         return Place(cwd, digest[:12])
 
     def folders_for_files(self) -> list[Path]:
         """The `files` of all places, as far as they exist."""
-        return list(self.root.glob(f"{'' if self._is_shared else '*/'}{FILES_PREFIX}*"))
+        return list(self.root.glob(f"{'' if self.is_shared else '*/'}{FILES_PREFIX}*"))
+
+
+def open_to_send(place: Place, typed: str, hidden: Sequence[Path]) -> IO[bytes]:
+    """A file that the agent names. The runner can read more than the agent, and must not for it."""
+    try:
+        path = Path(os.path.realpath(place.cwd / typed))
+        if place.cwd not in (path, *path.parents):
+            raise BeeOSError(f"that path leads outside {place.cwd}; copy the file there first")
+        inner = path.relative_to(place.files if place.files in path.parents else place.cwd)
+        if any(name.startswith(".") for name in inner.parts) or _lies_in(path, hidden):
+            raise BeeOSError("that file is hidden, and hidden files are not sent")
+        file = _open_plain(path)
+    except (OSError, ValueError) as error:
+        raise BeeOSError(
+            f"that file cannot be read ({getattr(error, 'strerror', error)})"
+        ) from None
+    if os.fstat(file.fileno()).st_size > MAX_SENT:
+        file.close()
+        raise BeeOSError(f"that file is too large; the limit is {MAX_SENT >> 20} MiB")
+    return file
+
+
+def _lies_in(path: Path, hidden: Sequence[Path]) -> bool:
+    """Compares the files themselves, as each may have other names."""
+    steps = list(filter(os.path.exists, (path, *path.parents)))
+    return any(each.samefile(secret) for secret in filter(os.path.exists, hidden) for each in steps)
+
+
+def _open_plain(path: Path) -> IO[bytes]:
+    """No step of the absolute path may be a link, even if the agent swaps one in just now."""
+    if sys.platform == "win32":  # where nothing is hidden from the agent anyway
+        return open(path, "rb")
+    folder_only = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+    with contextlib.ExitStack() as opened:
+        folder = None
+        for name in path.parent.parts:
+            folder = os.open(name, folder_only, dir_fd=folder)
+            opened.callback(os.close, folder)
+        descriptor = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "it is not a plain file")
+    return open(descriptor, "rb")
 
 
 # Attachments: kept for their conversation, and lent to its turns.
@@ -207,23 +253,10 @@ def _take_back(kept: Path, lent: Path) -> None:
 def _keep_changed(copy: Path, path: Path) -> None:
     draft = path.with_name(_DRAFT)
     draft.touch(mode=0o600)
-    with open(copy, "rb", opener=_through_no_link) as source, open(draft, "wb") as target:
-        if not stat.S_ISREG(os.fstat(source.fileno()).st_mode):
-            raise OSError(f"{copy} is no longer a plain file")
+    real = copy.parents[1].resolve() / copy.parent.name / copy.name
+    with _open_plain(real) as source, open(draft, "wb") as target:
         shutil.copyfileobj(source, target)
     os.replace(draft, path)
-
-
-def _through_no_link(path: str | Path, flags: int) -> int:
-    """Neither the file nor its folder may be one, even if the agent swaps them just now."""
-    if sys.platform == "win32":  # where nothing is hidden from the agent anyway
-        return os.open(path, flags)
-    flags |= os.O_NOFOLLOW | os.O_NONBLOCK
-    folder = os.open(os.path.dirname(path), flags)
-    try:
-        return os.open(os.path.basename(path), flags, dir_fd=folder)
-    finally:
-        os.close(folder)
 
 
 def _trim(paths: list[Path], limit: int) -> None:

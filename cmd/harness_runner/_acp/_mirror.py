@@ -1,14 +1,15 @@
-"""Showing the agent's updates in a reply. One thread at a time uses a mirror."""
+"""A turn as the chat sees it: the agent's updates, and the files that it sends."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
 import mimetypes
+import threading
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any, Callable
 
+from beeos import BeeOSError
 from beeos.chat import Reply, Tool
 
 from .._escapes import LATEST_OUTPUT, MARK
@@ -23,17 +24,55 @@ OUTPUT_INTERVAL = 1.0  # seconds between two sights of what running tools have p
 _BOXES = {"completed": "[x]", "in_progress": "[~]"}
 
 
-@dataclass
 class Turn:
-    """One prompt to the agent, which may span several replies."""
+    """One prompt to the agent, which may span several replies.
 
-    request: Request
-    calls: dict[str, ToolCall] = field(default_factory=dict)
-    is_blank: bool = True  # the agent has shown nothing and asked nothing
+    A worker follows it, and the threads of the runner's own tools send files to it. `_attaching`
+    is held during an upload, so that no question ends the reply under it.
+    """
+
+    def __init__(self, request: Request, reply: Reply, open_message: Callable[[], Reply]) -> None:
+        self.request, self._open_message = request, open_message
+        self.reply: Reply | None = reply  # None while a question is open
+        self.calls: dict[str, ToolCall] = {}
+        self.is_blank = True  # the agent has shown nothing and asked nothing
+        self.is_over = False
+        self._attaching, self._claiming = threading.Lock(), threading.Lock()
+        self._claimed: set[str] = set()
+
+    @property
+    def runs_a_tool(self) -> bool:
+        return not self.is_over and not all(call.is_over for call in list(self.calls.values()))
+
+    def claim(self, tool: str, path: str, *, trusts_title: bool) -> bool:
+        """Whether the agent has reported such a call here. Each report counts once."""
+        with self._claiming:
+            for name, call in list(self.calls.items()):
+                inner = at(call.arguments, "arguments") or call.arguments  # Codex wraps them
+                fits = trusts_title if inner is None else at(inner, "path") == path
+                if fits and tool in call.title and not (call.is_over or name in self._claimed):
+                    self._claimed.add(name)
+                    return True
+        return False
+
+    def attach(self, file: IO[bytes], name: str) -> None:
+        with self._attaching:
+            if self.is_over:
+                raise BeeOSError("a file can be sent only during a turn")
+            if reply := self.reply:
+                reply.attach(file, name=name)
+                return
+        with self._open_message() as message:  # another of its tools waits for an answer
+            message.attach(file, name=name)
+
+    def leave_reply(self) -> None:
+        """Waits for a file that is on its way, which a Stop cuts short."""
+        with self._attaching:
+            self.reply = None
 
 
 class Mirror:
-    """`calls` is what the turn knows of its tools, which may span several replies."""
+    """Shows updates in one reply, for one thread. `calls` is what the turn knows of its tools."""
 
     def __init__(self, reply: Reply, calls: dict[str, ToolCall]) -> None:
         self._reply, self._calls = reply, calls
@@ -76,8 +115,10 @@ class Mirror:
         return call
 
     def propose(self, update: Any) -> ToolCall:
-        """As `use`, for the tool call of a permission request."""
+        """As `use`, for the tool call of a permission request, which may leave arguments out."""
         if earlier := self._calls.get(_name(update)):
+            if isinstance(update, dict) and not earlier.is_over:
+                update = {**update, "rawInput": earlier.revised(update).arguments}
             earlier.reopen()
         return self.use(update)
 

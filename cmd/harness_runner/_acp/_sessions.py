@@ -11,15 +11,16 @@ import contextlib
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from beeos import Prompt
 from beeos.errors import ApiError
 
 from ._connection import AgentError, Request, log
 from ._files import Place, Places
+from ._mirror import Turn
 from ._pairs import Pair, Pairs
-from ._protocol import Models, models_in, modes_in, text_at
+from ._protocol import Json, Models, models_in, modes_in, text_at
 from ._supervisor import CALL_TIMEOUT, Agent
 from ._talk import Talk
 
@@ -49,9 +50,14 @@ class Session:
         return bool(talk and talk.is_asking)
 
     @property
+    def turn(self) -> Turn | None:
+        talk = self.talk
+        return talk.turn if talk else None
+
+    @property
     def is_blank(self) -> bool:
         """Whether nothing has come of its latest turn, if it has had one since it was opened."""
-        return not (self.talk and self.talk.turn) or self.talk.turn.is_blank
+        return not self.turn or self.turn.is_blank
 
     def note_update(self, update: Any) -> None:
         self.active_at = time.monotonic()
@@ -68,8 +74,12 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, pairs: Pairs, places: Places, mode: str | None) -> None:
-        self._pairs, self._places, self._mode = pairs, places, mode
+    """`servers` gives the MCP servers that a session is opened with."""
+
+    def __init__(
+        self, pairs: Pairs, places: Places, mode: str | None, servers: Callable[[Place], list[Json]]
+    ) -> None:
+        self._pairs, self._places, self._mode, self._servers = pairs, places, mode, servers
         self._newest: Any = None  # answer to session/new, as a restored session may list no modes
         self._changed = threading.Condition()  # guards the two below, and each `is_held`
         self._sessions: dict[str, Session] = {}  # the least recently used first
@@ -104,6 +114,15 @@ class Sessions:
             self._make_room()
             if not self._restore(session, agent):
                 self._create(session, agent)
+
+    def turns_near(self, name: str) -> list[tuple[Place, Turn]]:
+        """The latest turn of each session that works where the place of this name does."""
+        with self._changed:
+            turns = [(each.place, each.turn) for each in self._sessions.values()]
+        is_shared = self._places.is_shared
+        return [
+            (place, turn) for place, turn in turns if turn and (is_shared or place.name == name)
+        ]
 
     def may_ask(self) -> bool:
         with self._changed:
@@ -182,7 +201,7 @@ class Sessions:
             return False
         try:
             method = "session/resume" if can_resume else "session/load"
-            result = agent.call(method, {"sessionId": saved.session_id, **_where(session)})
+            result = agent.call(method, {"sessionId": saved.session_id, **self._where(session)})
             self._set_mode(agent, saved.session_id)
         except AgentError as error:
             log.warning("a new session takes over from the conversation's history: %s", error)
@@ -192,12 +211,16 @@ class Sessions:
         return True
 
     def _create(self, session: Session, agent: Agent) -> None:
-        result = agent.call("session/new", _where(session))
+        result = agent.call("session/new", self._where(session))
         if not text_at(result, "sessionId"):
             raise AgentError("session/new gave no sessionId")
         self._newest = result
         self._set_mode(agent, result["sessionId"])
         _opened(session, agent, result["sessionId"], result, is_restored=False)
+
+    def _where(self, session: Session) -> Json:
+        session.place.cwd.mkdir(parents=True, exist_ok=True)
+        return {"cwd": str(session.place.cwd), "mcpServers": self._servers(session.place)}
 
     def _set_mode(self, agent: Agent, session_id: str) -> None:
         """The one that `--acp-mode` names, or else one that asks."""
@@ -281,11 +304,6 @@ class Sessions:
             if not session.agent:
                 del self._sessions[session.conversation_id]
             self._changed.notify_all()
-
-
-def _where(session: Session) -> dict[str, Any]:
-    session.place.cwd.mkdir(parents=True, exist_ok=True)
-    return {"cwd": str(session.place.cwd), "mcpServers": []}
 
 
 def _opened(session: Session, agent: Agent, name: str, result: Any, *, is_restored: bool) -> None:

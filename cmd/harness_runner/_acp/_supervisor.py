@@ -40,32 +40,24 @@ class Agent:
 
 
 class Supervisor:
-    """Its thread starts the agent again when it has died or was retired, until that works.
+    """Its thread starts the agent again when it has died or was retired, until that works."""
 
-    `is_up` is set while there is an agent that takes turns.
-    """
-
-    def __init__(
-        self,
-        command: list[str],
-        variables: Mapping[str, str],
-        is_up: threading.Event,
-        auth: str | None,
-    ) -> None:
-        self._variables = variables
-        self._command, self._is_up, self._auth = command, is_up, auth
+    def __init__(self, command: list[str], variables: Mapping[str, str], auth: str | None) -> None:
+        self._command, self._variables, self._auth = command, variables, auth
         self.auth_methods: list[str] = []  # as the agent last listed them
         self._changed = threading.Condition()  # guards all below, and each agent's `users`
         self._agents: list[Agent] = []  # all that may be alive
         self._current: Agent | None = None
         self._closed = False
         self._have_left = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="beeos-acp", daemon=True)
+        self._thread: threading.Thread | None = None
 
-    def start(self) -> Agent:
-        agent = self._launch()
-        self._thread.start()
-        return agent
+    def watch(self, is_up: threading.Event) -> None:
+        """After the first `launch`. `is_up` is set while there is an agent that takes turns."""
+        is_up.set()
+        thread = threading.Thread(target=self._run, args=[is_up], name="beeos-acp", daemon=True)
+        thread.start()
+        self._thread = thread
 
     def close(self) -> None:
         with self._changed:
@@ -76,7 +68,7 @@ class Supervisor:
                 agent.connection.close()
         finally:
             self._have_left.set()
-        if self._thread.is_alive():
+        if self._thread:
             self._thread.join(5)
 
     def wake(self) -> None:
@@ -125,7 +117,7 @@ class Supervisor:
     def _ready(self) -> Agent | None:
         return self._current if self._current and self._current.takes_turns else None
 
-    def _launch(self) -> Agent:
+    def launch(self) -> Agent:
         with self._changed:
             if self._closed:
                 raise AgentError("the runner is stopping")
@@ -143,7 +135,6 @@ class Supervisor:
         agent.capabilities = at(hello, "agentCapabilities")
         with self._changed:
             self._current = agent
-            self._is_up.set()
             self._changed.notify_all()
         return agent
 
@@ -158,14 +149,14 @@ class Supervisor:
             )
         agent.call("authenticate", {"methodId": self._auth})
 
-    def _run(self) -> None:
+    def _run(self, is_up: threading.Event) -> None:
         delays = backoff.RECONNECT.delays()
         while True:
             began = time.monotonic()
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or not self._ready())
                 ended, self._current = self._current, None
-                self._is_up.clear()
+                is_up.clear()
                 if time.monotonic() - began > _HEALTHY_AFTER:
                     delays = backoff.RECONNECT.delays()
                 if ended and not (ended.is_retired or self._closed):
@@ -174,7 +165,8 @@ class Supervisor:
                 if self._changed.wait_for(lambda: self._closed, delay):
                     break
             try:
-                self._launch()
+                self.launch()
+                is_up.set()
             except Exception as error:  # such as a thread that the system refuses
                 trace = not isinstance(error, AgentError)
                 log.error("the agent does not start: %s", error, exc_info=trace)

@@ -6,7 +6,7 @@ prompt either answers the question and takes the turn on, or ends it.
 
 One thread at a time attends to a talk, under `_attending`: a prompt's worker, the timer of a
 question that lapses, or a thread that posts what the agent says between turns. `_lock` guards the
-open question and that last thread, and nothing waits while it is held.
+latest turn, the open question and that last thread, and nothing waits while it is held.
 """
 
 from __future__ import annotations
@@ -84,9 +84,15 @@ class Talk:
         self._poster: threading.Thread | None = None
         self._is_wanted = self._is_closed = False  # by a prompt, and for good
         self._consents: deque[bytes] | None = None
-        self.turn: Turn | None = None  # the latest
+        self._turn: Turn | None = None
         self._inbox = Inbox(self._notice_line)
         connection.listen(session_id, self._inbox)
+
+    @property
+    def turn(self) -> Turn | None:
+        """The latest, which may be over."""
+        with self._lock:
+            return self._turn
 
     @property
     def is_asking(self) -> bool:
@@ -97,6 +103,7 @@ class Talk:
         self._is_closed = True
         self._connection.stop_listening(self._session_id, self._inbox)
         if question := self._take_question():
+            question.turn.is_over = True
             with question.kept_agent:
                 self._respond(question.request, "reject_once")
                 self._connection.notify("session/cancel", {"sessionId": self._session_id})
@@ -133,6 +140,8 @@ class Talk:
             if answer in (Answer.YES, Answer.ALWAYS) and not prompt.cancelled.is_set():
                 refusal = self._objection_to(question.turn, question.request, question.call)
         finally:
+            if answer is not Answer.NONE:
+                question.turn.reply = prompt.reply
             self._respond(question.request, "reject_once" if refusal else "allow_once")
             if answer is Answer.NONE:
                 self._end(question.turn)
@@ -141,21 +150,21 @@ class Talk:
             return None
         remark = None if refusal == _BY_USER else refusal
         if answer is Answer.ALWAYS and not refusal:
-            remark = self._keep_consent(question.call)
+            remark = self._keep_consent(_fingerprint(question.call, question.request))
         decision = _Decision(_call_in(question.request), refusal, remark)
         return lambda: self._follow(question.turn, prompt, decision)
 
     def take_turn(self, prompt: Prompt, blocks: list[Json]) -> Any:
         """Gives the turn's result, or None if the reply ended first, as with a question."""
         params = {"sessionId": self._session_id, "prompt": blocks}
-        request = self._connection.ask("session/prompt", params, on_answer=self._inbox.wake)
-        self.turn = Turn(request)
-        return self._follow(self.turn, prompt, None)
+        with self._lock:  # the agent may call one of our tools at once
+            request = self._connection.ask("session/prompt", params, on_answer=self._inbox.wake)
+            turn = self._turn = Turn(request, prompt.reply, self._hooks.open_message)
+        return self._follow(turn, prompt, None)
 
     def _follow(self, turn: Turn, prompt: Prompt, decision: _Decision | None) -> Any:
         mirror = Mirror(prompt.reply, turn.calls)
         prompt.on_cancel(self._inbox.wake)
-        is_over = False
         try:
             if decision:
                 _show(decision, mirror, prompt.reply)
@@ -173,11 +182,11 @@ class Talk:
                 )
             if prompt.cancelled.is_set():
                 return None
-            is_over = True
+            turn.is_over = True
             mirror.leave_unfinished("The turn ended before this tool did.", is_error=True)
             return turn.request.result(0)
         finally:
-            if not (is_over or self._question):
+            if not (turn.is_over or self._question):
                 self._end(turn)
 
     def _messages_of(
@@ -205,6 +214,7 @@ class Talk:
 
     def _end(self, turn: Turn) -> None:
         """Cancel a turn if it still runs, and drop what else it says."""
+        turn.is_over = True
         if not turn.request.wait(0):
             self._connection.notify("session/cancel", {"sessionId": self._session_id})
         deadline = time.monotonic() + CANCEL_TIMEOUT
@@ -225,7 +235,7 @@ class Talk:
             prompt.cancelled.wait(_AT_ONCE)
             detailed = self._as_it_is_now(call, request)
             call = detailed if detailed.only_adds_to(call) else call
-            has_consent = call.fingerprint in (self._consents or ())
+            has_consent = _fingerprint(call, request) in (self._consents or ())
             if has_consent and not self._objection_to(turn, request, call):
                 mirror.allow(_call_in(request))  # which raises if the reply is cancelled
                 self._respond(request, "allow_once")
@@ -234,6 +244,7 @@ class Talk:
                 mirror.refuse(_call_in(request), _TOO_MANY)
                 self._respond(request, "reject_once")
                 return False
+            turn.leave_reply()
             mirror.leave_unfinished("Waiting for your answer.", is_error=False)
             shown_at = _question.ask(prompt, call.proposal)
         except BaseException:
@@ -262,11 +273,11 @@ class Talk:
             return _CHANGED
         return None if _can_allow_once(request) else _NOT_ONCE
 
-    def _keep_consent(self, call: ToolCall) -> str | None:
+    def _keep_consent(self, fingerprint: bytes | None) -> str | None:
         """Gives what the user must know, if it cannot be kept."""
-        if self._consents is None or call.fingerprint is None:
+        if self._consents is None or fingerprint is None:
             return _ONLY_ONCE
-        self._consents.append(call.fingerprint)
+        self._consents.append(fingerprint)
         return None
 
     def _as_it_is_now(self, call: ToolCall, request: Json) -> ToolCall:
@@ -391,6 +402,11 @@ def _show(decision: _Decision, mirror: Mirror, reply: Reply) -> None:
     if decision.remark:
         reply.write(f"{decision.remark}\n\n")
     mirror.go_on()
+
+
+def _fingerprint(call: ToolCall, request: Json) -> bytes | None:
+    """The same whether the call's details came before the request or just after it."""
+    return call.revised(_call_in(request)).fingerprint
 
 
 def _call_in(request: Json) -> Any:

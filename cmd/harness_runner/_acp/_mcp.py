@@ -1,0 +1,233 @@
+"""The tools that the runner offers the agent over MCP: `send_file`, and the instance's connectors.
+
+The agent starts `_pipe.py`, which brings each request here on a loopback connection of its own.
+So the key stays in the runner. Other users can reach that port and read command lines, so its
+secret lies in a private file. One thread accepts, and each request has a thread of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+from beeos import BeeOSError, gateway
+
+from . import _pipe
+from ._connection import log
+from ._files import Place, open_to_send
+from ._mirror import Turn
+from ._protocol import MAX_LINE, NO_SUCH_METHOD, Json, at, line_of, list_at, message_in, text_at
+from ._sessions import Sessions
+
+MAX_REQUESTS = 256  # at once
+CLAIM_TIMEOUT = 1.0  # for the agent to report, in its session, a call that has come here
+_LIST_TIMEOUT, _CALL_TIMEOUT, _SOCKET_TIMEOUT = 10.0, 600.0, 10.0
+_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+_START = "import sys; sys.path.append(sys.argv.pop(1)); import _pipe; _pipe.main(*sys.argv[1:])"
+_SEND_FILE = {
+    "name": "send_file",
+    "description": "Send a file of the working folder to the user, attached to your reply. "
+    "The user cannot see your folder, so this is the only way to give them a file.",
+    "inputSchema": {
+        "type": "object",
+        "properties": {"path": {"type": "string", "description": "The file's path."}},
+        "required": ["path"],
+    },
+}
+
+
+class Toolbox:
+    """Answers MCP's requests. A `place` is the name of the session whose server was asked."""
+
+    def __init__(
+        self,
+        sessions: Sessions,
+        hidden: Sequence[Path],
+        sends_files: bool,
+        api: gateway.Client | None,
+    ) -> None:
+        """With `api`, it has the connectors' tools."""
+        self._sessions, self._hidden, self._gateway = sessions, hidden, api
+        self._own = [_SEND_FILE] if sends_files else []
+
+    def answer(self, place: str, request: Json) -> Json:
+        """The `result` or the `error` of the response."""
+        method, params = request.get("method"), request.get("params")
+        if method == "initialize":
+            asked = at(params, "protocolVersion")
+            version = asked if asked in _VERSIONS else _VERSIONS[-1]
+            about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "beeos", "version": "1"}}
+            return {"result": {"protocolVersion": version, **about}}
+        if method == "ping":
+            return {"result": {}}
+        if method == "tools/list":
+            return {"result": self._list(at(params, "cursor"))}
+        if method != "tools/call":
+            return {"error": {"code": NO_SUCH_METHOD, "message": "Method not found"}}
+        try:
+            return self._call(place, text_at(params, "name"), at(params, "arguments") or {})
+        except BeeOSError as error:
+            return {"result": _outcome(f"It failed: {error}.", is_error=True)}
+
+    def _list(self, cursor: Any) -> Json:
+        page = None
+        if self._gateway:
+            try:
+                answer = self._pass_on("tools/list", {"cursor": cursor} if cursor else {})
+                page = answer.get("result")
+                if page is None:
+                    raise BeeOSError(text_at(answer, "error", "message"))
+            except BeeOSError as error:
+                log.warning("the agent gets no connector tools in this session: %s", error)
+        theirs = [each for each in list_at(page, "tools") if not self._is_own(at(each, "name"))]
+        more = {"nextCursor": at(page, "nextCursor")} if at(page, "nextCursor") else {}
+        return {"tools": theirs if cursor else self._own + theirs, **more}
+
+    def _is_own(self, name: Any) -> bool:
+        return any(name == each["name"] for each in self._own)
+
+    def _call(self, place: str, name: str, arguments: Any) -> Json:
+        if self._is_own(name):
+            return {"result": _outcome(self._send_file(place, text_at(arguments, "path")))}
+        if not self._gateway:
+            raise BeeOSError("there is no such tool")
+        if all(turn.is_over for _, turn in self._sessions.turns_near(place)):
+            raise BeeOSError("connectors can be used only during a turn")
+        return self._pass_on("tools/call", {"name": name, "arguments": arguments})
+
+    def _pass_on(self, method: str, params: Json) -> Json:
+        assert self._gateway
+        timeout = _LIST_TIMEOUT if method == "tools/list" else _CALL_TIMEOUT
+        rpc = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        response = self._gateway.connectors.call(rpc, timeout=timeout)
+        for part in ("error", "result"):
+            if isinstance(at(response, part), dict):
+                return {part: response[part]}
+        raise BeeOSError("the connectors' answer is not MCP's")
+
+    def _send_file(self, named: str, typed: str) -> str:
+        if not typed.strip():
+            raise BeeOSError("send_file needs a path")
+        place, turn = self._sender(named, typed)
+        with open_to_send(place, typed, self._hidden) as file:
+            turn.attach(file, Path(typed).name)
+        return "The file is sent."
+
+    def _sender(self, named: str, path: str) -> tuple[Place, Turn]:
+        """Sessions in one folder may all use the newest one's server, as OpenCode's do.
+
+        So the file goes to the session that reports this very call. If none does, it goes to the
+        named one, unless another runs a tool, such as a subagent, that could have made the call.
+        """
+        deadline = time.monotonic() + CLAIM_TIMEOUT
+        while True:
+            turns = self._sessions.turns_near(named)
+            turns.sort(key=lambda each: (each[1].is_over, not each[1].reply, each[0].name != named))
+            for place, turn in turns:
+                if turn.claim("send_file", path, trusts_title=place.name == named):
+                    return place, turn
+            others = [turn for place, turn in turns if place.name != named]
+            if not others or time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        if any(turn.runs_a_tool for turn in others):
+            raise BeeOSError(
+                "it is unclear whose chat this file is for; a subagent cannot send one"
+            )
+        for place, turn in turns:
+            if place.name == named:
+                return place, turn
+        raise BeeOSError("a file can be sent only during a turn")
+
+
+def _outcome(text: str, *, is_error: bool = False) -> Json:
+    return {"content": [{"type": "text", "text": text}], "isError": is_error}
+
+
+class Server:
+    """Brings the pipes' requests to a toolbox. Unless it is started, sessions get no server."""
+
+    def __init__(self) -> None:
+        self._secret, self._port = secrets.token_hex(16), 0
+        self._lock = threading.Lock()  # guards changes to the two below
+        self._ticket: Path | None = None
+        self._threads: list[threading.Thread] = []
+        self._closed = threading.Event()
+
+    def start(self, toolbox: Toolbox) -> None:
+        try:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_REQUESTS)
+        except OSError as error:
+            raise BeeOSError(f"the agent's tools need a port on 127.0.0.1: {error}") from None
+        self._port = listener.getsockname()[1]
+        self._spawn(self._accept, listener, toolbox)
+
+    def offer(self, place: Place) -> list[Json]:
+        """A session's `mcpServers`."""
+        if not self._port:
+            return []
+        python = ["-I", "-S", "-c", _START, os.path.dirname(os.path.abspath(_pipe.__file__))]
+        start = [_pipe.COMMAND] if getattr(sys, "frozen", False) else python
+        args = [*start, str(self._ticket_file()), place.name]
+        return [{"name": "beeos", "command": sys.executable, "args": args, "env": []}]
+
+    def close(self) -> None:
+        """Call this once the harness has stopped, which ends every wait for Cloud."""
+        self._closed.set()
+        if self._ticket:
+            self._ticket.unlink(missing_ok=True)
+        deadline = time.monotonic() + 2
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _ticket_file(self) -> Path:
+        with self._lock:
+            if not (self._ticket and self._ticket.exists()):  # systems clean out old ones
+                descriptor, name = tempfile.mkstemp(prefix="beeos-tools-")
+                with open(descriptor, "w", encoding="utf-8") as file:
+                    json.dump({"port": self._port, "secret": self._secret}, file)
+                self._ticket = Path(name)
+            return self._ticket
+
+    def _spawn(self, work: Callable[..., None], *args: object) -> None:
+        thread = threading.Thread(target=work, args=args, name="beeos-acp-mcp", daemon=True)
+        with self._lock:
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _accept(self, listener: socket.socket, toolbox: Toolbox) -> None:
+        listener.settimeout(0.2)  # closing it would end no accept
+        with listener:
+            while not self._closed.is_set():
+                try:
+                    self._take(listener.accept()[0], toolbox)
+                except socket.timeout:
+                    continue
+                except (OSError, RuntimeError):  # the system has no file or thread to spare
+                    self._closed.wait(0.2)
+
+    def _take(self, connection: socket.socket, toolbox: Toolbox) -> None:
+        with contextlib.ExitStack() as refusing:
+            refusing.enter_context(connection)
+            if sum(each.is_alive() for each in self._threads) <= MAX_REQUESTS:
+                self._spawn(self._serve, connection, toolbox)
+                refusing.pop_all()
+
+    def _serve(self, connection: socket.socket, toolbox: Toolbox) -> None:
+        connection.settimeout(_SOCKET_TIMEOUT)
+        with contextlib.suppress(OSError), connection, connection.makefile("rb") as lines:
+            if not secrets.compare_digest(lines.read(len(self._secret)), self._secret.encode()):
+                return
+            place = lines.readline(100).decode(errors="replace").strip()
+            line = bytearray(lines.readline(MAX_LINE))
+            if line.endswith(b"\n") and (request := message_in(line)) and "id" in request:
+                connection.sendall(line_of({"id": request["id"], **toolbox.answer(place, request)}))
