@@ -343,6 +343,25 @@ def test_the_runner_uses_its_main_thread_and_a_stop_takes_it_back(
     assert process.wait(PATIENCE) == 0 and hung.outcome == "outcome_unknown"
 
 
+def test_an_operation_that_two_threads_cut_short_is_still_reported(cloud):
+    def answer(prompt):
+        prompt.reply.write("begun")
+        prompt.cancelled.wait(PATIENCE)
+
+    def meanwhile(*_):
+        monkeypatch.undo()
+        operation.cut_short()
+
+    harness = cloud.serve(answer)
+    sent = cloud.prompt("hi")
+    cloud.wait_until(lambda: sent.text)
+    (operation,) = session(harness)._roster.operations()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(operation._log, "warning", meanwhile)
+        operation.cut_short()
+    assert sent.wait().outcome == "outcome_unknown"
+
+
 LONG_WAIT = """
 import os, signal, threading, time
 from beeos._runtime.host import press_ctrl_c

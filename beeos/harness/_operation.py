@@ -168,14 +168,15 @@ class Operation:
 
     def cut_short(self) -> None:
         """End it now, unless it is decided. What can still run is left to the next process."""
-        if not self.is_undecided:
+        phase = self.phase  # read once: its worker and the stop may both come here
+        if phase not in UNDECIDED:
             return
         if not self.is_untaken:
             self._log.warning("cut short by the stop")
         is_kept = self.is_untaken and self._services.settings.journal == "disk"
         if self.report.is_request and not is_kept:
             self.fail("OUTCOME_UNKNOWN", "the agent has stopped")
-        elif self.phase is Phase.RUNNING and not self._is_idempotent:
+        elif phase is Phase.RUNNING and not self._is_idempotent:
             self.interrupt(_assumed.unknown(self.id))
         else:
             self.release(reason="shutdown")
