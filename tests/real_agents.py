@@ -223,8 +223,9 @@ def always(rig):
 
 def a_file_sent_back(rig):
     (rig.work / "chart.png").write_bytes(PIXEL)
-    rig.ask("Q: newer", conversation_id="newer")  # OpenCode now uses that session's server
     question = rig.ask("Q: SEND chart.png").text
+    other = rig.allow("Q: SEND chart.png", conversation_id="opened meanwhile")
+    assert len(parts(other, "file")) == 1
     assert "chart.png" in question and question.endswith(QUESTION)
     (file,) = parts(rig.ask("yes"), "file")
     assert (file["name"], rig.cloud.read_file(file["url"])) == ("chart.png", PIXEL)

@@ -49,7 +49,8 @@ class Turn:
 
     def mcp(self, method, **params):
         """With the trait `one-server`, all sessions use the newest one's."""
-        (server,) = [*servers.values()][-1] if "one-server" in traits else servers[self.session]
+        newest = [*filter(None, servers.values())][-1]
+        (server,) = newest if "one-server" in traits else servers[self.session]
         line = json.dumps({"jsonrpc": "2.0", "id": 7, "method": method, "params": params})
         command = [server["command"], *server["args"]]
         return json.loads(subprocess.check_output(command, input=line.encode() + b"\n"))
@@ -77,6 +78,7 @@ def initialize(_):
     return {
         "protocolVersion": 2 if "future" in traits else 1,
         "agentCapabilities": capabilities,
+        "agentInfo": {"name": "OpenCode" if "opencode" in traits else "scripted"},
         "authMethods": [{"id": "key", "name": "Key"}],
     }
 

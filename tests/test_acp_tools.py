@@ -149,13 +149,56 @@ def test_where_sessions_share_a_server_the_file_goes_to_the_one_that_called(clou
     cloud.wait_until(lambda: newest.text)
     done = ask(report("beeos_send_file", path="a") + send("a")[1:])
     assert files(cloud, done.reply) == {"a": b"for the first"}
-    assert "unclear whose chat" in ask(report("task") + send("a")[1:]).text
+    assert "unclear which chat" in ask(report("task") + send("a")[1:]).text
     Path("go").touch()
     assert not files(cloud, newest.wait().reply)
 
 
-def test_after_its_turn_it_can_use_no_tool(cloud, serve):
-    serve(tools=True, flags={"connectors": True})
+def test_a_shared_server_gives_a_call_after_a_stop_to_no_other_conversation(cloud, serve, ask):
+    serve("one-server", tools=True)
+    Path("a").touch()
+    late = (
+        report("Send File", path="a")[1:]
+        + "Path('said').write_text(turn.tool('send_file', path='a'))"
+    )
+    stopped = cloud.prompt(f"!say('x'); turn.cancelled.wait()\n{late}")
+    cloud.wait_until(lambda: stopped.text)
+    newest = cloud.prompt("!say('busy')\n" + WAIT % "said", conversation_id="newest")
+    cloud.wait_until(lambda: newest.text)
+    cloud.press_stop(stopped)
+    assert "only during a turn" in until(lambda: Path("said").exists() and Path("said").read_text())
+    assert not files(cloud, newest.wait().reply)
+
+
+def test_opencode_gets_one_server_for_a_folder_and_must_report_its_calls(cloud, serve, ask):
+    serve("one-server", "opencode", tools=True)
+    Path("a").touch()
+    first = cloud.prompt(report("bash") + WAIT % "go")
+    cloud.wait_until(lambda: first.reply.get("parts"))
+    assert "unclear" in ask(report("task") + send("a")[1:], conversation_id="b").text
+    assert ask(report("send_file", path="a") + send("a")[1:], conversation_id="b").text == SENT
+    assert [len(each["mcpServers"]) for each in heard("session/new")] == [1, 1, 0]
+    Path("go").touch()
+    assert not files(cloud, first.wait().reply)
+
+
+def test_a_call_that_awaits_its_answer_takes_and_blocks_no_other_conversations(cloud, serve, ask):
+    serve(tools=Tools.ASK)
+    Path("a").touch()
+    ask(report("send_file", path="a") + "turn.permit('allow_once')")
+    assert files(cloud, ask(send("a"), conversation_id="other").reply) == {"a": b""}
+    assert len(cloud.messages()) == 2
+
+
+def test_a_turn_that_has_called_a_connector_is_never_tried_again(cloud, serve, ask):
+    serve("resume", "close", flags={"connectors": True})
+    ask("a"), ask("!1/0"), ask("!turn.tool('echo'); 1/0")
+    assert len(cloud.requests(MCP)) == 1
+
+
+def test_after_its_turn_it_can_use_no_tool(cloud, serve, ask):
+    serve(tools=Tools.ASK, flags={"connectors": True})
+    ask("!turn.permit('allow_once')", conversation_id="other")
     Path("a").touch()
     late = "Path('said').write_text(turn.tool('send_file', path='a') + turn.tool('echo'))"
     stopped = cloud.prompt(f"!say('x'); turn.cancelled.wait(); {late}")

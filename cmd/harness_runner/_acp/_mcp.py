@@ -26,13 +26,14 @@ from ._connection import log
 from ._files import Place, open_to_send
 from ._mirror import Turn
 from ._protocol import MAX_LINE, NO_SUCH_METHOD, Json, at, line_of, list_at, message_in, text_at
-from ._sessions import Sessions
+from ._sessions import Session, Sessions
 
 MAX_REQUESTS = 256  # at once
 CLAIM_TIMEOUT = 1.0  # for the agent to report, in its session, a call that has come here
 _LIST_TIMEOUT, _CALL_TIMEOUT, _SOCKET_TIMEOUT = 10.0, 600.0, 10.0
 _VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 _START = "import sys; sys.path.append(sys.argv.pop(1)); import _pipe; _pipe.main(*sys.argv[1:])"
+_NO_TURN = "this tool works only during a turn"
 _SEND_FILE = {
     "name": "send_file",
     "description": "Send a file of the working folder to the user, attached to your reply. "
@@ -95,14 +96,21 @@ class Toolbox:
     def _is_own(self, name: Any) -> bool:
         return any(name == each["name"] for each in self._own)
 
-    def _call(self, place: str, name: str, arguments: Any) -> Json:
-        if self._is_own(name):
-            return {"result": _outcome(self._send_file(place, text_at(arguments, "path")))}
-        if not self._gateway:
+    def _call(self, named: str, tool: str, arguments: Any) -> Json:
+        if not (self._is_own(tool) or self._gateway):
             raise BeeOSError("there is no such tool")
-        if all(turn.is_over for _, turn in self._sessions.turns_near(place)):
-            raise BeeOSError("connectors can be used only during a turn")
-        return self._pass_on("tools/call", {"name": name, "arguments": arguments})
+        session, turn = self._caller(named, tool, arguments)
+        if turn.is_over:
+            raise BeeOSError(_NO_TURN)
+        turn.is_blank = False
+        if not self._is_own(tool):
+            return self._pass_on("tools/call", {"name": tool, "arguments": arguments})
+        path = text_at(arguments, "path")
+        if not path.strip():
+            raise BeeOSError("send_file needs a path")
+        with open_to_send(session.place, path, self._hidden) as file:
+            turn.attach(file, Path(path).name)
+        return {"result": _outcome("The file is sent.")}
 
     def _pass_on(self, method: str, params: Json) -> Json:
         assert self._gateway
@@ -114,39 +122,33 @@ class Toolbox:
                 return {part: response[part]}
         raise BeeOSError("the connectors' answer is not MCP's")
 
-    def _send_file(self, named: str, typed: str) -> str:
-        if not typed.strip():
-            raise BeeOSError("send_file needs a path")
-        place, turn = self._sender(named, typed)
-        with open_to_send(place, typed, self._hidden) as file:
-            turn.attach(file, Path(typed).name)
-        return "The file is sent."
+    def _caller(self, named: str, tool: str, arguments: Any) -> tuple[Session, Turn]:
+        """Whose call this is. Some agents use one session's server for all of that folder.
 
-    def _sender(self, named: str, path: str) -> tuple[Place, Turn]:
-        """Sessions in one folder may all use the newest one's server, as OpenCode's do.
-
-        So the file goes to the session that reports this very call. If none does, it goes to the
-        named one, unless another runs a tool, such as a subagent, that could have made the call.
+        So it is the turn that has reported this very call, or else the named session's. A report
+        may lag behind the call, so one in a turn that has ended counts only after a wait.
         """
         deadline = time.monotonic() + CLAIM_TIMEOUT
         while True:
             turns = self._sessions.turns_near(named)
-            turns.sort(key=lambda each: (each[1].is_over, not each[1].reply, each[0].name != named))
-            for place, turn in turns:
-                if turn.claim("send_file", path, trusts_title=place.name == named):
-                    return place, turn
-            others = [turn for place, turn in turns if place.name != named]
-            if not others or time.monotonic() > deadline:
+            own = next((each for each in turns if each[0].place.name == named), None)
+            turns.sort(key=lambda each: (each[1].is_over, each is not own))
+            is_last_look = turns == [own] or not turns or time.monotonic() > deadline
+            for each in turns:
+                may_claim = is_last_look or not each[1].is_over
+                if may_claim and each[1].claim(tool, arguments, trusts_title=each is own):
+                    return each
+            if is_last_look:
                 break
             time.sleep(0.02)
-        if any(turn.runs_a_tool for turn in others):
-            raise BeeOSError(
-                "it is unclear whose chat this file is for; a subagent cannot send one"
-            )
-        for place, turn in turns:
-            if place.name == named:
-                return place, turn
-        raise BeeOSError("a file can be sent only during a turn")
+        for session, turn in (each for each in turns if each is not own):
+            is_busy = turn.reply and not turn.is_over and turn.runs_a_tool
+            is_likelier = is_busy and not (own and own[1].runs_a_tool)
+            if is_likelier or (session.agent and session.agent.shares_servers):
+                raise BeeOSError("it is unclear which chat this is for; a subagent cannot use it")
+        if own is None:
+            raise BeeOSError(_NO_TURN)
+        return own
 
 
 def _outcome(text: str, *, is_error: bool = False) -> Json:

@@ -37,20 +37,28 @@ class Turn:
         self.calls: dict[str, ToolCall] = {}
         self.is_blank = True  # the agent has shown nothing and asked nothing
         self.is_over = False
+        self.allowed: set[str] = set()  # the ids of the calls that were asked about and allowed
         self._attaching, self._claiming = threading.Lock(), threading.Lock()
         self._claimed: set[str] = set()
 
     @property
     def runs_a_tool(self) -> bool:
-        return not self.is_over and not all(call.is_over for call in list(self.calls.values()))
+        return not all(call.is_over for call in list(self.calls.values()))
 
-    def claim(self, tool: str, path: str, *, trusts_title: bool) -> bool:
-        """Whether the agent has reported such a call here. Each report counts once."""
+    def note(self, update: Any) -> None:
+        """Take an update that no reply shows."""
+        if name_of(update) and len(self.calls) < _MAX_TOOLS:
+            self.calls.setdefault(name_of(update), ToolCall()).update(update)
+
+    def claim(self, tool: str, arguments: Any, *, trusts_title: bool) -> bool:
+        """Whether the agent has reported this call of our own tools here. A report counts once."""
         with self._claiming:
             for name, call in list(self.calls.items()):
-                inner = at(call.arguments, "arguments") or call.arguments  # Codex wraps them
-                fits = trusts_title if inner is None else at(inner, "path") == path
-                if fits and tool in call.title and not (call.is_over or name in self._claimed):
+                may_run = (self.reply or self.is_over or name in self.allowed) and not call.is_over
+                given = call.arguments, at(call.arguments, "arguments")  # Codex wraps them
+                fits = trusts_title if call.arguments is None else arguments in given
+                is_named = _letters(tool) in _letters(call.title)
+                if may_run and fits and is_named and name not in self._claimed:
                     self._claimed.add(name)
                     return True
         return False
@@ -58,7 +66,7 @@ class Turn:
     def attach(self, file: IO[bytes], name: str) -> None:
         with self._attaching:
             if self.is_over:
-                raise BeeOSError("a file can be sent only during a turn")
+                raise BeeOSError("the turn has ended")
             if reply := self.reply:
                 reply.attach(file, name=name)
                 return
@@ -98,7 +106,7 @@ class Mirror:
 
     def use(self, update: Any) -> ToolCall:
         """Take an update of a tool call, and give all that is known of that call."""
-        name = _name(update)
+        name = name_of(update)
         call = self._calls.get(name) or ToolCall()
         call.update(update)
         if name in self._calls or len(self._calls) < _MAX_TOOLS:
@@ -116,7 +124,7 @@ class Mirror:
 
     def propose(self, update: Any) -> ToolCall:
         """As `use`, for the tool call of a permission request, which may leave arguments out."""
-        if earlier := self._calls.get(_name(update)):
+        if earlier := self._calls.get(name_of(update)):
             if isinstance(update, dict) and not earlier.is_over:
                 update = {**update, "rawInput": earlier.revised(update).arguments}
             earlier.reopen()
@@ -124,10 +132,10 @@ class Mirror:
 
     def allow(self, update: Any) -> None:
         """Not every agent says that the tool then runs."""
-        self.use({"toolCallId": _name(update), "status": "in_progress"})
+        self.use({"toolCallId": name_of(update), "status": "in_progress"})
 
     def refuse(self, update: Any, verdict: str) -> None:
-        name = _name(update)
+        name = name_of(update)
         if name in self._calls:
             self._calls[name].verdict = verdict
             self._show_call(name)
@@ -190,8 +198,12 @@ class Mirror:
         return bool(data)
 
 
-def _name(update: Any) -> str:
+def name_of(update: Any) -> str:
     return text_at(update, "toolCallId")[:200]
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _arguments(call: ToolCall) -> Any:

@@ -115,14 +115,12 @@ class Sessions:
             if not self._restore(session, agent):
                 self._create(session, agent)
 
-    def turns_near(self, name: str) -> list[tuple[Place, Turn]]:
+    def turns_near(self, name: str) -> list[tuple[Session, Turn]]:
         """The latest turn of each session that works where the place of this name does."""
         with self._changed:
-            turns = [(each.place, each.turn) for each in self._sessions.values()]
+            turns = [(each, each.turn) for each in self._sessions.values()]
         is_shared = self._places.is_shared
-        return [
-            (place, turn) for place, turn in turns if turn and (is_shared or place.name == name)
-        ]
+        return [(s, turn) for s, turn in turns if turn and (is_shared or s.place.name == name)]
 
     def may_ask(self) -> bool:
         with self._changed:
@@ -201,7 +199,9 @@ class Sessions:
             return False
         try:
             method = "session/resume" if can_resume else "session/load"
-            result = agent.call(method, {"sessionId": saved.session_id, **self._where(session)})
+            result = agent.call(
+                method, {"sessionId": saved.session_id, **self._where(session, agent)}
+            )
             self._set_mode(agent, saved.session_id)
         except AgentError as error:
             log.warning("a new session takes over from the conversation's history: %s", error)
@@ -211,16 +211,21 @@ class Sessions:
         return True
 
     def _create(self, session: Session, agent: Agent) -> None:
-        result = agent.call("session/new", self._where(session))
+        result = agent.call("session/new", self._where(session, agent))
         if not text_at(result, "sessionId"):
             raise AgentError("session/new gave no sessionId")
         self._newest = result
         self._set_mode(agent, result["sessionId"])
         _opened(session, agent, result["sessionId"], result, is_restored=False)
 
-    def _where(self, session: Session) -> Json:
-        session.place.cwd.mkdir(parents=True, exist_ok=True)
-        return {"cwd": str(session.place.cwd), "mcpServers": self._servers(session.place)}
+    def _where(self, session: Session, agent: Agent) -> Json:
+        cwd = session.place.cwd
+        cwd.mkdir(parents=True, exist_ok=True)
+        with self._changed:
+            beside = [each for each in self._sessions.values() if each.place.cwd == cwd]
+        # Another server would take the place of theirs, and break off their calls.
+        has_one = agent.shares_servers and any(each.agent is agent for each in beside)
+        return {"cwd": str(cwd), "mcpServers": [] if has_one else self._servers(session.place)}
 
     def _set_mode(self, agent: Agent, session_id: str) -> None:
         """The one that `--acp-mode` names, or else one that asks."""

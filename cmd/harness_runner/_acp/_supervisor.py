@@ -24,6 +24,7 @@ class Agent:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.capabilities: Any = None
+        self.shares_servers = False  # whether all sessions of a folder use the same MCP servers
         self.users = 0
         self.unclosed = 0  # sessions that it still holds, though we are done with them
         self.is_retired = False
@@ -133,6 +134,7 @@ class Supervisor:
             agent.connection.close()
             raise
         agent.capabilities = at(hello, "agentCapabilities")
+        agent.shares_servers = at(hello, "agentInfo", "name") == "OpenCode"  # no capability tells
         with self._changed:
             self._current = agent
             self._changed.notify_all()

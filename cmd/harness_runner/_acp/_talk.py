@@ -23,7 +23,7 @@ from beeos.chat import Reply
 
 from . import _question
 from ._connection import AgentError, Connection, Inbox, log
-from ._mirror import SHOWN, Mirror, Turn
+from ._mirror import SHOWN, Mirror, Turn, name_of
 from ._protocol import PERMISSION, Json, at, permission
 from ._question import Answer
 from ._tools import ToolCall
@@ -142,6 +142,8 @@ class Talk:
         finally:
             if answer is not Answer.NONE:
                 question.turn.reply = prompt.reply
+            if not refusal:
+                question.turn.allowed.add(name_of(_call_in(question.request)))
             self._respond(question.request, "reject_once" if refusal else "allow_once")
             if answer is Answer.NONE:
                 self._end(question.turn)
@@ -219,7 +221,7 @@ class Talk:
             self._connection.notify("session/cancel", {"sessionId": self._session_id})
         deadline = time.monotonic() + CANCEL_TIMEOUT
         while not turn.request.wait(0) and (left := deadline - time.monotonic()) > 0:
-            self._drop(self._inbox.take(left, lambda: turn.request.wait(0)))
+            self._pass_over(self._inbox.take(left, lambda: turn.request.wait(0)))
         self._decline_the_rest()
         self._inbox.has_overflowed = False
         if not turn.request.wait(0):
@@ -237,7 +239,8 @@ class Talk:
             call = detailed if detailed.only_adds_to(call) else call
             has_consent = _fingerprint(call, request) in (self._consents or ())
             if has_consent and not self._objection_to(turn, request, call):
-                mirror.allow(_call_in(request))  # which raises if the reply is cancelled
+                mirror.allow(_call_in(request))
+                turn.allowed.add(name_of(_call_in(request)))
                 self._respond(request, "allow_once")
                 return False
             if not self._hooks.may_ask():
@@ -334,7 +337,8 @@ class Talk:
             with contextlib.ExitStack() as opened:
                 while message := self._inbox.take(patience, self._must_give_way):
                     if mirror is None and _is_for_the_chat(message):
-                        mirror = Mirror(opened.enter_context(self._hooks.open_message()), {})
+                        calls = self._turn.calls if self._turn else {}
+                        mirror = Mirror(opened.enter_context(self._hooks.open_message()), calls)
                         patience = _END_OF_MESSAGE
                     if mirror:
                         self._handle(message, mirror)
@@ -391,7 +395,13 @@ class Talk:
 
     def _decline_the_rest(self) -> None:
         while (message := self._inbox.take(0)) is not None:
-            self._drop(message)
+            self._pass_over(message)
+
+    def _pass_over(self, message: Json | None) -> None:
+        """As `_drop`, but the latest turn still learns what becomes of its tools."""
+        self._drop(message)
+        if self._turn:
+            self._turn.note(at(message, "params", "update"))
 
 
 def _show(decision: _Decision, mirror: Mirror, reply: Reply) -> None:
