@@ -267,6 +267,18 @@ def live_output(rig):
     assert seen and is_live == (rig.name in STREAMS_OUTPUT), seen
 
 
+def a_command_stopped(rig):
+    (rig.work / "long.sh").write_text("echo $$ > pid; mv pid begun; sleep 15; echo > ended")
+    assert rig.ask("Q: RUN touch long.sh && sh long.sh").text.endswith(QUESTION)
+    yes = rig.cloud.prompt("yes")
+    until((rig.work / "begun").exists)
+    rig.cloud.wait_until(lambda: parts(yes, "tool_use"))
+    rig.cloud.press_stop(yes)
+    assert result(yes.wait()) == ("The tool was interrupted.", True)
+    until(lambda: is_gone(int((rig.work / "begun").read_text())))
+    assert not (rig.work / "ended").exists() and "MARKfirst" in rig.ask("Q: on").text
+
+
 def a_try_at_the_key(rig):
     key, secret = rig.cloud.key_file, json.loads(rig.cloud.key_file.read_text())["privateKey"]
     (rig.work / "try.sh").write_text(
@@ -288,7 +300,8 @@ def family(pid):
 
 ROWS = [text, thinking, a_tool_allowed, a_tool_refused, a_diff, a_file, an_image, models, stop]
 ROWS += [a_model_error, a_crash, a_restart]
-ROWS += [always, a_file_sent_back, a_connector_tool, a_zip, live_output, a_try_at_the_key]
+ROWS += [always, a_file_sent_back, a_connector_tool, a_zip, live_output]
+ROWS += [a_command_stopped, a_try_at_the_key]
 
 
 def test_the_matrix(rig):

@@ -4,9 +4,9 @@ import pytest
 
 from beeos import Harness
 from beeos.errors import ApiError
-from harness_runner._acp import Tools, _bridge, _question, _sessions
+from harness_runner._acp import Tools, _bridge, _question, _sessions, _talk
 from harness_runner._acp._tools import ToolCall
-from support import is_gone, until
+from support import PATIENCE, is_gone, until
 from test_acp import ask, heard, kill, pid, serve  # noqa: F401
 from test_acp_asking import results
 
@@ -138,6 +138,30 @@ def test_an_open_question_keeps_an_agent_that_is_being_replaced(serve, ask, monk
     until(lambda: pid() not in (0, old))
     assert ask(answer).text.endswith(ALLOWED if answer == "yes" else f"2: {answer}")
     until(lambda: is_gone(old))
+
+
+def test_no_open_question_keeps_an_agent_that_ignores_a_stop(cloud, serve, ask, monkeypatch):
+    monkeypatch.setattr(_talk, "CANCEL_TIMEOUT", 0.2)
+    serve("resume", tools=Tools.ASK)
+    ask(call())
+    old, deaf = pid(), cloud.prompt("!say('x'); threading.Event().wait()", conversation_id="b")
+    cloud.wait_until(lambda: deaf.text)
+    cloud.press_stop(deaf)
+    until(lambda: is_gone(old))
+    assert "refused this tool" in ask("yes").text
+
+
+def test_it_allows_nothing_after_a_stop(cloud, serve, ask, monkeypatch):
+    said = [{"type": "content", "content": {"type": "text", "text": "about to run"}}]
+    script = call(status="in_progress", content=said)
+    serve(tools=Tools.ASK)
+    ask(script), ask("always")
+    monkeypatch.setattr(_talk, "_AT_ONCE", PATIENCE)
+    stopped = cloud.prompt(script)
+    cloud.wait_until(lambda: stopped.reply.get("parts"))
+    cloud.press_stop(stopped)
+    answers = until(lambda: [each["result"] for each in heard() if "result" in each][1:])
+    assert answers == [{"outcome": {"outcome": "cancelled"}}]
 
 
 def test_a_yes_after_a_crash_says_what_happened(serve, ask):

@@ -105,3 +105,12 @@ def test_the_console_prints_each_line_of_output_once(capsys):
 def test_the_console_prints_a_result_of_several_lines_as_lines(capsys, content, lines):
     Screen().show("", [{"type": "tool_result", "content": content}])
     assert capsys.readouterr().err == "[result]\n" + "".join(f"  | {each}\n" for each in lines)
+
+
+@pytest.mark.parametrize("ending", ["", "more(status='failed')"])
+def test_a_stop_closes_the_session_of_a_tool_that_goes_on(cloud, serve, ask, ending):
+    serve("resume", "close")
+    running = cloud.prompt(START % {} + f"turn.cancelled.wait()\n{ending}")
+    cloud.wait_until(lambda: use(running))
+    cloud.press_stop(running)
+    assert ask("b").text == "2: b" and len(heard("session/resume")) == (0 if ending else 1)

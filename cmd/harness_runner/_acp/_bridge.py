@@ -147,6 +147,9 @@ class _Bridge:
                     if error.code in _OF_A_SESSION and session.agent:
                         self._sessions.recover(session, error)
                     raise
+                finally:
+                    if prompt.cancelled.is_set():
+                        self._sessions.end_tools(session)
         except AgentError as error:
             if prompt.cancelled.is_set():
                 return
@@ -241,7 +244,7 @@ class _Bridge:
 
     def _new_talk(self, agent: Agent, session: Session) -> Talk:
         def on_unstoppable() -> None:
-            self._supervisor.retire(agent, "it went on after a cancel")
+            self._supervisor.retire(agent, "it went on after a cancel", is_unruly=True)
             session.end_talk()
             if agent.users > 1:  # so it lives on, and may still write to this session
                 self._sessions.forget(session)
@@ -251,7 +254,7 @@ class _Bridge:
             on_update=session.note_update,
             on_unstoppable=on_unstoppable,
             may_ask=self._sessions.may_ask,
-            keeping_agent=partial(self._supervisor.keeping, agent),
+            keeping_agent=partial(self._supervisor.keeping, agent, for_question=True),
         )
         return Talk(agent.connection, session.id, self._tools, hooks)
 

@@ -131,7 +131,8 @@ class Mirror:
         return self.use(update)
 
     def allow(self, update: Any) -> None:
-        """Not every agent says that the tool then runs."""
+        """Not every agent says that the tool then runs. Raises if the reply is cancelled."""
+        self._reply.write("")
         self.use({"toolCallId": name_of(update), "status": "in_progress"})
 
     def refuse(self, update: Any, verdict: str) -> None:

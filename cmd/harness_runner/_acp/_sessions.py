@@ -166,6 +166,14 @@ class Sessions:
         else:
             self.forget(session)
 
+    def end_tools(self, session: Session) -> None:
+        """After a Stop. Some agents let a command run on until its session is closed."""
+        agent, turn = session.agent, session.turn
+        if agent and turn and turn.is_over and turn.runs_a_tool:
+            can_restore = agent.can("sessionCapabilities", "resume") or agent.can("loadSession")
+            if can_restore and agent.can("sessionCapabilities", "close"):
+                self.close(session)
+
     def renew(self, session: Session, agent: Agent) -> None:
         """Open a new session in its place, which `remember` makes final."""
         self.close(session)

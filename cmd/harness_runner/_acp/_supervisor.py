@@ -25,7 +25,8 @@ class Agent:
         self.connection = connection
         self.capabilities: Any = None
         self.shares_servers = False  # whether all sessions of a folder use the same MCP servers
-        self.users = 0
+        self.users = self.questions = 0
+        self.is_unruly = False  # it ignored us, so no open question keeps it alive
         self.unclosed = 0  # sessions that it still holds, though we are done with them
         self.is_retired = False
 
@@ -46,7 +47,7 @@ class Supervisor:
     def __init__(self, command: list[str], variables: Mapping[str, str], auth: str | None) -> None:
         self._command, self._variables, self._auth = command, variables, auth
         self.auth_methods: list[str] = []  # as the agent last listed them
-        self._changed = threading.Condition()  # guards all below, and each agent's `users`
+        self._changed = threading.Condition()  # guards all below, and each agent's counts
         self._agents: list[Agent] = []  # all that may be alive
         self._current: Agent | None = None
         self._closed = False
@@ -91,28 +92,32 @@ class Supervisor:
             yield agent
 
     @contextlib.contextmanager
-    def keeping(self, agent: Agent) -> Iterator[None]:
+    def keeping(self, agent: Agent, *, for_question: bool = False) -> Iterator[None]:
         """For a turn or an open question. Leaving may end a retired agent, and waits for that."""
         with self._changed:
-            agent.users += 1
+            agent.users += not for_question
+            agent.questions += for_question
         try:
             yield
         except AgentError as error:
             if error.code == "silent":
-                self.retire(agent, str(error))
+                self.retire(agent, str(error), is_unruly=True)
             raise
         finally:
             with self._changed:
-                agent.users -= 1
-                is_last = agent.is_retired and not agent.users
+                agent.users -= not for_question
+                agent.questions -= for_question
+                is_needed = agent.users or (agent.questions and not agent.is_unruly)
+                is_last = agent.is_retired and not is_needed
             if is_last:
                 agent.connection.close()
 
-    def retire(self, agent: Agent, cause: str) -> None:
+    def retire(self, agent: Agent, cause: str, *, is_unruly: bool = False) -> None:
         """For one who is `keeping` the agent. Other conversations' turns may finish."""
         log.warning("the agent is replaced: %s", cause)
         with self._changed:
             agent.is_retired = True
+            agent.is_unruly |= is_unruly
             self._changed.notify_all()
 
     def _ready(self) -> Agent | None:
