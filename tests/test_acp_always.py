@@ -92,6 +92,14 @@ def test_a_call_with_an_empty_input_is_allowed_once_and_the_reply_says_so(serve,
     assert ask(call(rawInput={})).text.endswith(QUESTION)
 
 
+@pytest.mark.parametrize("later", [None, {"command": "make test"}])
+def test_a_title_stands_for_a_call_unless_its_input_comes_later(serve, ask, later):
+    script = call(rawInput=None).replace("rawOutput='ran'", f"rawInput={later}")
+    serve(tools=Tools.ASK)
+    ask(script), ask("always")
+    assert ask(script).text.endswith(QUESTION if later else ALLOWED)
+
+
 def test_edits_that_differ_past_what_is_shown_are_different_calls():
     def fingerprint(end):
         edit = ToolCall()

@@ -38,6 +38,7 @@ class Turn:
         self.is_blank = True  # the agent has shown nothing and asked nothing
         self.is_over = False
         self.allowed: set[str] = set()  # the ids of the calls that were asked about and allowed
+        self.on_trial: dict[str, tuple[str, bytes]] = {}  # `always` for a call with no input yet
         self._attaching, self._claiming = threading.Lock(), threading.Lock()
         self._claimed: set[str] = set()
 

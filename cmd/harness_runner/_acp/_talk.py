@@ -152,7 +152,7 @@ class Talk:
             return None
         remark = None if refusal == _BY_USER else refusal
         if answer is Answer.ALWAYS and not refusal:
-            remark = self._keep_consent(_fingerprint(question.call, question.request))
+            remark = self._keep_consent(question)
         decision = _Decision(_call_in(question.request), refusal, remark)
         return lambda: self._follow(question.turn, prompt, decision)
 
@@ -176,6 +176,7 @@ class Talk:
                     _is_permission(message) and self._tools is Tools.ASK and self._is_open(turn)
                 ):
                     self._handle(message, mirror)
+                    self._end_trials(turn)
                 elif self._ask(turn, message, prompt, mirror):
                     return None
             if self._inbox.has_overflowed:
@@ -185,6 +186,7 @@ class Talk:
             if prompt.cancelled.is_set():
                 return None
             turn.is_over = True
+            self._end_trials(turn)
             mirror.leave_unfinished("The turn ended before this tool did.", is_error=True)
             return turn.request.result(0)
         finally:
@@ -276,12 +278,24 @@ class Talk:
             return _CHANGED
         return None if _can_allow_once(request) else _NOT_ONCE
 
-    def _keep_consent(self, fingerprint: bytes | None) -> str | None:
+    def _keep_consent(self, question: _Question) -> str | None:
         """Gives what the user must know, if it cannot be kept."""
+        call, fingerprint = question.call, _fingerprint(question.call, question.request)
         if self._consents is None or fingerprint is None:
             return _ONLY_ONCE
-        self._consents.append(fingerprint)
+        if call.arguments or call.diffs:
+            self._consents.append(fingerprint)
+        else:
+            question.turn.on_trial[name_of(_call_in(question.request))] = call.title, fingerprint
         return None
+
+    def _end_trials(self, turn: Turn) -> None:
+        """A title alone stands for a call only if that call has ended with no more to tell."""
+        for name, (title, fingerprint) in list(turn.on_trial.items()):
+            if (call := turn.calls.get(name)) and (call.is_over or turn.is_over):
+                del turn.on_trial[name]
+                if self._consents is not None and call.title == title and not call.arguments:
+                    self._consents.append(fingerprint)
 
     def _as_it_is_now(self, call: ToolCall, request: Json) -> ToolCall:
         name = at(_call_in(request), "toolCallId")
