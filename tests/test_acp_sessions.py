@@ -67,6 +67,19 @@ def test_a_lost_session_that_the_agent_restores_costs_one_turn_at_most(serve, as
     assert "User: a" in json.dumps(heard("session/prompt")) and ask("d").outcome == "succeeded"
 
 
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_a_session_that_only_ends_its_turns_is_replaced_and_the_chat_is_told(
+    serve, ask, is_restored
+):
+    serve("resume", commands=True)
+    ask("a")
+    Path("lost").write_text(json.dumps({heard("session/prompt")[0]["sessionId"]: "end_turn"}))
+    if is_restored:
+        serve("resume", commands=True)
+    assert ask("/command" if is_restored else "b").text == ""
+    assert "gave no answer" in ask("c").text and ask("d").text == "1: d"
+
+
 def test_a_session_outlasts_a_login_that_is_needed_for_a_while(serve, ask):
     serve("resume", "close")
     ask("a")

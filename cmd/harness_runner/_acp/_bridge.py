@@ -29,13 +29,12 @@ _FAILURES = {
     "login": "The agent needs a login. Its operator must log it in.",
     "gone": "The agent crashed. It is being started again, so please try once more.",
     "silent": "The agent stopped answering. It is being started again, so please try once more.",
+    "blank": "The agent gave no answer. It gets a new session, so please try once more.",
     "flood": "The agent wrote more than the chat could take, so its turn was ended.",
 }
 _OTHER_FAILURE = "The model failed. Please try again; the operator's log has the cause."
-_OF_A_SESSION = (
-    None,
-    "login",
-)  # other failures replace the whole agent, or leave the session sound
+# The codes of a session's own failures. Others replace the whole agent, or leave it sound.
+_OF_A_SESSION = (None, "login")
 
 
 class Options(NamedTuple):
@@ -142,7 +141,8 @@ class _Bridge:
                     with self._attachments.lending(
                         session.place, session.generation, prompt.attachments
                     ) as files:
-                        reason = self._converse(prompt, session, files)
+                        result = self._converse(prompt, session, files)
+                    session.note_models(result)
                 except AgentError as error:
                     if error.code in _OF_A_SESSION and session.agent:
                         self._sessions.recover(session, error)
@@ -158,6 +158,7 @@ class _Bridge:
             with contextlib.suppress(BeeOSError):  # the reply may be full
                 prompt.reply.write(f"\n\n{sentence}" if prompt.reply.text else sentence)
             raise OperationError("RUNTIME_EXECUTION_FAILED", sentence) from None
+        reason = at(result, "stopReason")
         if reason in ("max_tokens", "max_turn_requests"):
             prompt.reply.complete("max_tokens")
         elif reason == "refusal":
@@ -172,28 +173,58 @@ class _Bridge:
             # The question stays with its process, though another may have taken over since.
             with self._supervisor.keeping(agent), talk.attended(consents):
                 if go_on := talk.take_answer(prompt):
-                    return self._see_through(session, go_on)
+                    with self._remembering(session):
+                        return go_on()
         with self._supervisor.using(prompt.cancelled) as agent:
             self._sessions.open(session, agent)
             if agent.unclosed > MAX_OPEN:
                 self._supervisor.retire(agent, "it holds too many sessions that it cannot close")
-            may_be_lost = session.is_restored and not self._is_command(prompt)
-            try:
-                reason = self._prompt(agent, session, prompt, files, consents)
-            except AgentError as error:
-                # Some agents restore a session that they have lost, and then fail its every turn.
-                # If nothing came of this one, a new session can take it with no work repeated.
-                is_dead = may_be_lost and session.is_blank and self._sessions.has_failed(session)
-                if not (is_dead and error.code in _OF_A_SESSION):
-                    raise
-                log.warning("a new session takes over from the conversation's history: %s", error)
-                self._sessions.renew(session, agent)
-                return self._prompt(agent, session, prompt, files, consents)
-            if may_be_lost and reason and session.is_blank:  # others just end every turn
-                self._sessions.forget(session)
-            return reason
+            take_turn = partial(self._take_turn, agent, session, prompt, files, consents)
+            # A command may well show nothing, and may have done its work all the same.
+            return (
+                take_turn() if self._is_command(prompt) else self._warily(take_turn, agent, session)
+            )
 
-    def _prompt(
+    def _warily(self, take_turn: Callable[[], Any], agent: Agent, session: Session) -> Any:
+        """Some agents go on with a session that they have lost, and fail or just end its turns."""
+        try:
+            result = take_turn()
+        except AgentError as error:
+            is_dead = (
+                session.is_in_doubt and session.is_blank and self._sessions.has_failed(session)
+            )
+            if not (is_dead and error.code in _OF_A_SESSION):
+                raise
+            log.warning("a new session takes over from the conversation's history: %s", error)
+            self._sessions.renew(session, agent)
+            return take_turn()  # nothing came of the first try, so no work is repeated
+        if result is not None and session.is_blank:
+            if session.is_in_doubt:
+                self._sessions.forget(session)
+                raise AgentError("the agent says nothing, so its session is replaced", code="blank")
+            session.is_in_doubt = True
+        return result
+
+    def _is_command(self, prompt: Prompt) -> bool:
+        return self._allow_commands and is_command(prompt.text)
+
+    @contextlib.contextmanager
+    def _remembering(self, session: Session) -> Iterator[None]:
+        """Surrounds a turn. Unless the agent fails it, the session is worth restoring."""
+        try:
+            yield
+        except BeeOSError as error:
+            if not isinstance(error, AgentError):  # the reply ended, and the session is sound
+                self._remember(session)
+            raise
+        self._remember(session)
+
+    def _remember(self, session: Session) -> None:
+        session.is_in_doubt &= session.is_blank
+        if session.agent and session.knows_history:
+            self._sessions.remember(session)
+
+    def _take_turn(
         self,
         agent: Agent,
         session: Session,
@@ -201,46 +232,22 @@ class _Bridge:
         files: Loan,
         consents: deque[bytes] | None,
     ) -> Any:
+        """Gives the turn's result, or None if the reply ended first."""
         talk = session.talk = session.talk or self._new_talk(agent, session)
-        with talk.attended(consents):
-            take_turn = partial(self._take_turn, agent, session, talk, prompt, files)
-            return self._see_through(session, take_turn)
-
-    def _is_command(self, prompt: Prompt) -> bool:
-        return self._allow_commands and is_command(prompt.text)
-
-    def _see_through(self, session: Session, turn: Callable[[], Any]) -> Any:
-        """Gives the turn's stop reason, or None if the reply ended first."""
-        try:
-            result = turn()
-        except BeeOSError as error:
-            if not isinstance(error, AgentError):  # the reply ended, and the session is sound
-                self._remember(session)
-            raise
-        self._remember(session)
-        session.note_models(result)
-        return at(result, "stopReason")
-
-    def _remember(self, session: Session) -> None:
-        if session.agent and session.knows_history:
-            self._sessions.remember(session)
-
-    def _take_turn(
-        self, agent: Agent, session: Session, talk: Talk, prompt: Prompt, files: Loan
-    ) -> Any:
-        if session.talk is not talk:  # its last turn would not end
-            raise AgentError("the agent went on after a cancel", code="silent")
-        self._choose_model(agent, session, prompt.model)
-        as_command = self._is_command(prompt)
-        # A command must come first, so the history waits for the next turn.
-        blocks = [] if session.knows_history or as_command else history_blocks(prompt, files)
-        blocks += prompt_blocks(prompt, agent, files, as_typed=self._allow_commands)
-        if prompt.cancelled.is_set():
-            return None
-        # Even a turn that is stopped has told it. One that fails may not have, but its session is
-        # then replaced, since only a turn that ends without an error has a new one remembered.
-        session.knows_history |= not as_command
-        return talk.take_turn(prompt, blocks)
+        with talk.attended(consents), self._remembering(session):
+            if session.talk is not talk:  # its last turn would not end
+                raise AgentError("the agent went on after a cancel", code="silent")
+            self._choose_model(agent, session, prompt.model)
+            as_command = self._is_command(prompt)
+            # A command must come first, so the history waits for the next turn.
+            blocks = [] if session.knows_history or as_command else history_blocks(prompt, files)
+            blocks += prompt_blocks(prompt, agent, files, as_typed=self._allow_commands)
+            if prompt.cancelled.is_set():
+                return None
+            # Even a turn that is stopped has told it. One that fails may not have, but its session
+            # is then replaced, since only a turn that ends without an error has one remembered.
+            session.knows_history |= not as_command
+            return talk.take_turn(prompt, blocks)
 
     def _new_talk(self, agent: Agent, session: Session) -> Talk:
         def on_unstoppable() -> None:

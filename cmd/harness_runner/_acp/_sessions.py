@@ -38,7 +38,7 @@ class Session:
     id: str = ""
     models: Models | None = None
     knows_history: bool = False
-    is_restored: bool = False  # and has had no turn since
+    is_in_doubt: bool = False  # it was restored or had a blank turn, and has shown nothing since
     generation: str | None = None  # of its conversation's history, if Cloud has told it
     may_be_cleared: bool = False  # Cloud refused the last check
     active_at: float = 0.0
@@ -149,7 +149,7 @@ class Sessions:
 
     def remember(self, session: Session) -> None:
         """From now on the session holds the conversation, and is worth restoring."""
-        session.knows_history, session.is_restored = True, False
+        session.knows_history = True
         self._pairs.put(session.conversation_id, Pair(session.id, session.generation))
 
     def has_failed(self, session: Session) -> bool:
@@ -321,4 +321,4 @@ class Sessions:
 
 def _opened(session: Session, agent: Agent, name: str, result: Any, *, is_restored: bool) -> None:
     session.agent, session.id, session.models = agent, name, models_in(result)
-    session.knows_history = session.is_restored = is_restored
+    session.knows_history = session.is_in_doubt = is_restored
