@@ -255,11 +255,14 @@ def test_stop_reasons_and_errors_end_the_reply(serve, ask):
 @pytest.mark.parametrize("traits", [("image",), ()])
 def test_files_go_to_it_by_its_capabilities(serve, ask, traits):
     serve(*traits)
-    ask("look", files={"a.png": b"png", "../b #1.txt": b"text"})
+    ask("look", files={"a.png": b"\xff\xd8", "../b #1.txt": b"text"})
     _, image, link = heard("session/prompt")[0]["prompt"]
     assert ask(f"!say(Path({str(path_of(link['uri']))!r}).read_text())").text == "text"
     assert image["type"] == ("image" if traits else "resource_link")
-    assert not traits or base64.b64decode(image["data"]) == b"png"
+    assert not traits or (image["mimeType"], base64.b64decode(image["data"])) == (
+        "image/jpeg",
+        b"\xff\xd8",
+    )
 
 
 def test_models_are_the_agents_own(cloud, serve, ask):

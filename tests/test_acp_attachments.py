@@ -105,7 +105,7 @@ def test_past_the_bound_the_oldest_go(serve, ask, seen, monkeypatch, limit):
     assert sorted(seen()) == ["b", "c"]
 
 
-@pytest.mark.parametrize("name", ["a.zip", "a.xlsx", "a.tiff", "a.mid", "a.pdf"])
+@pytest.mark.parametrize("name", ["a.zip", "a.xlsx", "a.tiff", "a.mid", "a.pdf", "a.png"])
 def test_a_kind_that_models_refuse_goes_as_a_bare_link(serve, ask, name):
     serve("image", "embed")
     ask("look", files={name: b"\0\xff"})
@@ -120,6 +120,6 @@ def test_a_file_that_has_spoilt_its_session_spoils_no_later_turn(serve, ask):
     serve("resume", "close", "image")
     ask("hello")
     Path("lost").write_text(json.dumps({heard("session/prompt")[0]["sessionId"]: "error"}))
-    assert ask("look", files={"broken.png": b"png"}).outcome == "failed"
+    assert ask("look", files={"broken.png": b"\x89PNG"}).outcome == "failed"
     assert ask("again").text == "1: again"
     assert "Files that were attached are in" in heard("session/prompt")[-1]["prompt"][0]["text"]

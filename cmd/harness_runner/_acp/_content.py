@@ -18,8 +18,11 @@ from ._supervisor import Agent
 _TURNS, _MAX_HISTORY, _MAX_TURN = 50, 60_000, 12_000  # the last two in characters
 _MAX_INLINE = 8 << 20  # bytes of files in one prompt. The rest goes as links.
 _MAX_EMBEDDED = 256 << 10  # bytes of one text file, which must fit in the model's context
-# Models refuse other kinds, such as SVG or HEIC, and then every turn that has one behind it.
-_MEDIA = re.compile(r"(image)/(?:png|jpeg|gif|webp)|(audio)/(?:x-)?(?:wav|mpeg|mp3|ogg|flac|aac)")
+# Models refuse other kinds, such as HEIC, and an image that is not what its name says.
+_IMAGE = re.compile(
+    rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)"
+)
+_SOUND = re.compile(r"audio/(x-)?(wav|mpeg|mp3|ogg|flac|aac)")
 
 
 def is_command(text: str) -> bool:
@@ -71,16 +74,18 @@ def prompt_blocks(prompt: Prompt, agent: Agent, files: Loan, *, as_typed: bool) 
 def _inline(file: File, agent: Agent) -> Json | None:
     mime_type = file.attachment.mime_type.partition(";")[0].strip().lower()
     data = file.kept.read_bytes()
-    if found := _MEDIA.fullmatch(mime_type):
-        kind, media = found[1] or found[2], {"data": base64.b64encode(data).decode()}
-        is_taken = data and agent.can("promptCapabilities", kind)
-        return {"type": kind, "mimeType": mime_type, **media} if is_taken else None
+    image = _IMAGE.match(data)
+    if image or (data and _SOUND.fullmatch(mime_type)):
+        kind, mime_type = ("image", f"image/{image.lastgroup}") if image else ("audio", mime_type)
+        media = {"type": kind, "mimeType": mime_type, "data": base64.b64encode(data).decode()}
+        return media if agent.can("promptCapabilities", kind) else None
     if not agent.can("promptCapabilities", "embeddedContext") or len(data) > _MAX_EMBEDDED:
         return None
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return None
+    mime_type = mime_type if mime_type.startswith("text/") else "text/plain"
     resource = {"uri": file.lent.as_uri(), "mimeType": mime_type, "text": text}
     return None if "\0" in text else {"type": "resource", "resource": resource}
 
