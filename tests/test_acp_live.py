@@ -114,3 +114,21 @@ def test_a_stop_closes_the_session_of_a_tool_that_goes_on(cloud, serve, ask, end
     cloud.wait_until(lambda: use(running))
     cloud.press_stop(running)
     assert ask("b").text == "2: b" and len(heard("session/resume")) == (0 if ending else 1)
+
+
+def test_the_console_marks_output_that_it_has_missed(capsys):
+    arguments = {"latest output": "\n".join(map(str, range(40, 60)))}
+    Screen().show("", [{"type": "tool_use", "name": "sh", "arguments": arguments}])
+    assert "  | … (clipped)\n  | 40\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("fields", "end"),
+    [
+        ({"content": [{"type": "diff", "oldText": "a", "newText": "a\n"}]}, "feed at its end."),
+        ({"content": [{"type": "diff", "path": "p", "newText": ""}]}, "p: an empty file"),
+        ({"rawOutput": {"result": {"content": [{"type": "text", "text": "sent"}]}}}, "sent"),
+    ],
+)
+def test_a_result_says_what_happened(fields, end):
+    assert ToolCall().revised(fields).result.endswith(end)

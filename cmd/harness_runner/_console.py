@@ -11,7 +11,15 @@ import sys
 import threading
 from typing import Any, Iterator
 
-from ._escapes import LATEST_OUTPUT, MARK, as_text, clipped, has_undecoded_bytes, printable
+from ._escapes import (
+    LATEST_LINES,
+    LATEST_OUTPUT,
+    MARK,
+    as_text,
+    clipped,
+    has_undecoded_bytes,
+    printable,
+)
 from ._host import interruptibly
 
 if sys.platform == "win32":
@@ -213,7 +221,7 @@ def _new_lines(before: list[str], now: list[str]) -> list[str]:
         for start in range(len(known)):
             if known[start:] == now[: len(known) - start]:
                 return now[len(known) - start :]
-    return now
+    return [MARK, *now] if len(now) == LATEST_LINES else now
 
 
 def _short(value: Any) -> str:

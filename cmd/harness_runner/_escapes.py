@@ -8,6 +8,7 @@ from typing import Any
 
 MARK = "… (clipped)"  # as the SDK has it
 LATEST_OUTPUT = "latest output"  # among the arguments of a tool that is still running
+LATEST_LINES = 20
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and line feed
 _RETURN_AT_A_LINES_END = re.compile(r"\r(?=\n|\Z)")

@@ -213,7 +213,7 @@ def _arguments(call: ToolCall) -> Any:
     if call.is_over or not call.tail:
         return call.arguments
     given = call.arguments or {}
-    return {**(given if isinstance(given, dict) else {"input": given}), LATEST_OUTPUT: call.latest}
+    return {LATEST_OUTPUT: call.latest, **(given if isinstance(given, dict) else {"input": given})}
 
 
 def _checklist_line(entry: Any) -> str:

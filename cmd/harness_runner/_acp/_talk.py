@@ -34,7 +34,7 @@ _AT_ONCE, _LONGEST_AFTERWORD = 0.1, 1.0  # seconds after a turn's answer that st
 _END_OF_MESSAGE = 1.0  # seconds of silence that end a message between turns
 
 _BY_USER = "You refused this tool."
-_BY_OPERATOR = "The runner refused this tool, as its operator has set it to."
+_BY_OPERATOR = "The runner refused this tool, as its operator allows no tools."
 _BETWEEN_TURNS = "The runner refused this tool, as the chat cannot be asked outside a turn."
 _NOT_ONCE = "The runner refused this tool, as the agent offers no way to allow it only once."
 _TOO_LATE = "The runner refused this tool, as the agent's turn ended before your answer."

@@ -9,12 +9,12 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._escapes import MARK, as_text, clipped
+from .._escapes import LATEST_LINES, MARK, as_text, clipped
 from ._protocol import at, block_text, list_at, text_at
 
 _MAX_OUTPUT = 70_000  # characters, which is more than a reply shows of one result
 _LONG_RESULT = 60_000  # characters, past which its middle is left out, and not its end
-_LATEST_SIZE, _LATEST_LINES = 2_000, 20
+_LATEST_SIZE = 2_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _ENDS = ("completed", "failed")
 _SIDES = ("oldText", "newText")
@@ -90,17 +90,17 @@ class ToolCall:
 
     @property
     def latest(self) -> str:
-        """Its last lines, as a terminal would show them."""
-        lines = _COLOUR.sub("", self.tail).rstrip().split("\n")[-_LATEST_LINES:]
-        return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+        """The last lines of its output."""
+        return "\n".join(_as_on_a_terminal(self.tail).rstrip().split("\n")[-LATEST_LINES:])
 
     @property
     def result(self) -> Any:
         said = _joined([self.text, "" if self.output in self.text else self.output])
-        shown = _joined([self.diffs, _COLOUR.sub("", said)])
+        shown = _joined([self.diffs, _as_on_a_terminal(said)])
         if len(said) > _LONG_RESULT:  # a build's verdict comes last
             shown = _joined([clipped(shown, _LONG_RESULT - 5 * _LATEST_SIZE), self.latest])
-        return self.verdict or shown or self.raw_output or ""
+        from_mcp = map(block_text, list_at(self.raw_output, "result", "content"))  # as Codex has it
+        return self.verdict or shown or _joined(list(from_mcp)) or self.raw_output or ""
 
     @property
     def proposal(self) -> str:
@@ -137,15 +137,24 @@ class ToolCall:
         return argument
 
 
+def _as_on_a_terminal(text: str) -> str:
+    """Without colours, and with only the last state of a progress bar."""
+    lines = _COLOUR.sub("", text).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
 def _unified(diff: Any) -> str:
     path = text_at(diff, "path")
     old, new = (text_at(diff, side).splitlines(keepends=True) for side in _SIDES)
     if old == new:
-        lines = [f"{path}: no line changes"]
+        lines = [f"{path}: no line changes" if new else f"{path}: an empty file"]
     elif len(old) + len(new) > _MAX_DIFFED:
         lines = _excerpt(path, old, new)
     else:
         lines = list(difflib.unified_diff(old, new, path, path))
+        if old and new and old[-1].endswith("\n") != new[-1].endswith("\n"):
+            change = "gains" if new[-1].endswith("\n") else "loses"
+            lines.append(f"The file {change} the line feed at its end.")
     return "".join(line if line.endswith("\n") else line + "\n" for line in lines).rstrip("\n")
 
 
