@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness_runner._acp import Tools, _files, _mcp
+from harness_runner._acp import Tools, _files, _mcp, _talk
 from support import (
     HAS_SANDBOX,
     PATIENCE,
@@ -154,7 +154,10 @@ def test_where_sessions_share_a_server_the_file_goes_to_the_one_that_called(clou
     assert not files(cloud, newest.wait().reply)
 
 
-def test_a_shared_server_gives_a_call_after_a_stop_to_no_other_conversation(cloud, serve, ask):
+def test_a_shared_server_gives_a_call_after_a_stop_to_no_other_conversation(
+    cloud, serve, monkeypatch
+):
+    monkeypatch.setattr(_talk, "CANCEL_TIMEOUT", PATIENCE)
     serve("one-server", tools=True)
     Path("a").touch()
     late = (
