@@ -248,6 +248,7 @@ def test_past_the_bound_a_request_is_refused(serve, ask, monkeypatch):
     assert "runner is busy" in ask(send("a")).text
 
 
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="mcp needs Python 3.10")
 @with_library("mcp")
 def test_the_official_client_takes_it(serve):
     from mcp import Client, StdioServerParameters
