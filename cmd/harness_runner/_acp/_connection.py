@@ -121,8 +121,7 @@ class Connection:
         if message["method"] == _protocol.PERMISSION:
             self.respond(message, _protocol.permission(None, None))
         else:
-            error = {"code": _protocol.NO_SUCH_METHOD, "message": "Method not found"}
-            self._send({"id": message["id"], "error": error})
+            self._send({"id": message["id"], **_protocol.NO_SUCH_METHOD})
 
     def listen(self, session_id: str, inbox: Inbox) -> None:
         """Collect a session's messages from now on."""

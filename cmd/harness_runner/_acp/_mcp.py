@@ -58,7 +58,7 @@ class Toolbox:
     ) -> None:
         """With `api`, it has the connectors' tools."""
         self._sessions, self._hidden, self._gateway = sessions, hidden, api
-        self._own = [_SEND_FILE] if sends_files else []
+        self._sends_files = sends_files
 
     def answer(self, place: str, request: Json) -> Json:
         """The `result` or the `error` of the response."""
@@ -73,7 +73,7 @@ class Toolbox:
         if method == "tools/list":
             return {"result": self._list(at(params, "cursor"))}
         if method != "tools/call":
-            return {"error": {"code": NO_SUCH_METHOD, "message": "Method not found"}}
+            return NO_SUCH_METHOD
         try:
             return self._call(place, text_at(params, "name"), at(params, "arguments") or {})
         except BeeOSError as error:
@@ -89,12 +89,13 @@ class Toolbox:
                     raise BeeOSError(text_at(answer, "error", "message"))
             except BeeOSError as error:
                 log.warning("the agent gets no connector tools in this session: %s", error)
+        own = [_SEND_FILE] if self._sends_files and not cursor else []
         theirs = [each for each in list_at(page, "tools") if not self._is_own(at(each, "name"))]
         more = {"nextCursor": at(page, "nextCursor")} if at(page, "nextCursor") else {}
-        return {"tools": theirs if cursor else self._own + theirs, **more}
+        return {"tools": own + theirs, **more}
 
     def _is_own(self, name: Any) -> bool:
-        return any(name == each["name"] for each in self._own)
+        return self._sends_files and bool(name == _SEND_FILE["name"])
 
     def _call(self, named: str, tool: str, arguments: Any) -> Json:
         if not (self._is_own(tool) or self._gateway):

@@ -18,7 +18,8 @@ HELLO = {
         "terminal": False,
     },
 }
-LOGIN_NEEDED, NO_SUCH_METHOD = -32000, -32601
+LOGIN_NEEDED = -32000
+NO_SUCH_METHOD = {"error": {"code": -32601, "message": "Method not found"}}
 PERMISSION = "session/request_permission"
 MAX_LINE = 16 << 20
 

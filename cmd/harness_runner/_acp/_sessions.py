@@ -116,11 +116,8 @@ class Sessions:
                 self._create(session, agent)
 
     def turns_near(self, name: str) -> list[tuple[Session, Turn]]:
-        """The latest turn of each session that works where the place of this name does."""
-        with self._changed:
-            turns = [(each, each.turn) for each in self._sessions.values()]
-        is_shared = self._places.is_shared
-        return [(s, turn) for s, turn in turns if turn and (is_shared or s.place.name == name)]
+        """The latest turn of each session in the folder of the place that has this name."""
+        return [(each, turn) for each in self._near(name) if (turn := each.turn)]
 
     def may_ask(self) -> bool:
         with self._changed:
@@ -169,10 +166,9 @@ class Sessions:
     def end_tools(self, session: Session) -> None:
         """After a Stop. Some agents let a command run on until its session is closed."""
         agent, turn = session.agent, session.turn
-        if agent and turn and turn.is_over and turn.runs_a_tool:
-            can_restore = agent.can("sessionCapabilities", "resume") or agent.can("loadSession")
-            if can_restore and agent.can("sessionCapabilities", "close"):
-                self.close(session)
+        can_reopen = agent and agent.restore_method and agent.can("sessionCapabilities", "close")
+        if can_reopen and turn and turn.is_over and turn.runs_a_tool:
+            self.close(session)
 
     def renew(self, session: Session, agent: Agent) -> None:
         """Open a new session in its place, which `remember` makes final."""
@@ -202,14 +198,11 @@ class Sessions:
 
     def _restore(self, session: Session, agent: Agent) -> bool:
         saved = self._pairs.get(session.conversation_id)
-        can_resume = agent.can("sessionCapabilities", "resume")
-        if not (saved and (can_resume or agent.can("loadSession"))):
+        if not (saved and agent.restore_method):
             return False
         try:
-            method = "session/resume" if can_resume else "session/load"
-            result = agent.call(
-                method, {"sessionId": saved.session_id, **self._where(session, agent)}
-            )
+            params = {"sessionId": saved.session_id, **self._where(session, agent)}
+            result = agent.call(agent.restore_method, params)
             self._set_mode(agent, saved.session_id)
         except AgentError as error:
             log.warning("a new session takes over from the conversation's history: %s", error)
@@ -227,13 +220,16 @@ class Sessions:
         _opened(session, agent, result["sessionId"], result, is_restored=False)
 
     def _where(self, session: Session, agent: Agent) -> Json:
-        cwd = session.place.cwd
-        cwd.mkdir(parents=True, exist_ok=True)
-        with self._changed:
-            beside = [each for each in self._sessions.values() if each.place.cwd == cwd]
+        place = session.place
+        place.cwd.mkdir(parents=True, exist_ok=True)
         # Another server would take the place of theirs, and break off their calls.
-        has_one = agent.shares_servers and any(each.agent is agent for each in beside)
-        return {"cwd": str(cwd), "mcpServers": [] if has_one else self._servers(session.place)}
+        has_one = agent.shares_servers and any(s.agent is agent for s in self._near(place.name))
+        return {"cwd": str(place.cwd), "mcpServers": [] if has_one else self._servers(place)}
+
+    def _near(self, name: str) -> list[Session]:
+        with self._changed:
+            sessions = list(self._sessions.values())
+        return [each for each in sessions if self._places.is_shared or each.place.name == name]
 
     def _set_mode(self, agent: Agent, session_id: str) -> None:
         """The one that `--acp-mode` names, or else one that asks."""

@@ -34,6 +34,13 @@ class Agent:
     def takes_turns(self) -> bool:
         return not (self.is_retired or self.connection.cause_of_end)
 
+    @property
+    def restore_method(self) -> str | None:
+        """How it opens an earlier session, if it can. A resume replays no history."""
+        if self.can("sessionCapabilities", "resume"):
+            return "session/resume"
+        return "session/load" if self.can("loadSession") else None
+
     def can(self, *path: str) -> bool:
         return at(self.capabilities, *path) not in (None, False)
 
