@@ -91,7 +91,7 @@ def _acp_agent(
         return Harness.from_env(**{**settings, "agents": agents})
 
     leaving = set(_command.stop_signals()) - {signal.SIGINT}
-    with _command.handling_signals(lambda *_: sys.exit(0), *leaving):
+    with _command.handling_signals(lambda *_: sys.exit(0), *leaving):  # a start can be slow
         serving = serve(command, options, make_harness, trial.state_dir, secret_paths(chosen))
         return stack.enter_context(serving)
 

@@ -28,12 +28,11 @@ _NO_THREADS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if getattr(sys, "frozen", False):
+    if _host.IS_FROZEN and sys.argv[1:2] == [_host.PIPE_COMMAND]:
         from ._acp import _pipe
 
-        if sys.argv[1:2] == [_pipe.COMMAND]:
-            _pipe.main(*sys.argv[2:])
-            return 0
+        _pipe.main(*sys.argv[2:])
+        return 0
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may be a narrow one
     args = _parser().parse_args(argv)

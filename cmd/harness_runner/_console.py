@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import json
 import select
 import signal
 import sys
@@ -149,7 +148,8 @@ class Screen:
             print(flush=True)
 
     def _show_part(self, index: int, part: Any, before: Any) -> None:
-        line, more = _line(part), _lines_of_result(part)
+        more = _lines_of_result(part)
+        line = _line(part, has_more=bool(more))
         if (index, line, *more) not in self._shown:
             self._shown.add((index, line, *more))
             self.aside(f"[updated {line}]" if before else f"[{line}]")
@@ -184,7 +184,7 @@ class Screen:
         self._end_thinking()
 
 
-def _line(part: Any) -> str:
+def _line(part: Any, *, has_more: bool) -> str:
     if part["type"] == "tool_use":
         arguments = part.get("arguments", "")
         if isinstance(arguments, dict):
@@ -192,10 +192,10 @@ def _line(part: Any) -> str:
         return f"tool: {part['name']} {_short(arguments)}".rstrip()
     if part["type"] == "tool_result":
         label = "tool failed" if part.get("is_error") else "result"
-        return label if _lines_of_result(part) else f"{label}: {_short(part['content'])}"
+        return label if has_more else f"{label}: {_short(part['content'])}"
     if part["type"] == "file":
         return f"file: {part.get('name', part['url'])}, {part['mime_type']}; /save keeps it"
-    return json.dumps(part, ensure_ascii=False)
+    return as_text(part)
 
 
 def _lines_of_result(part: Any) -> list[str]:

@@ -22,6 +22,9 @@ _T = TypeVar("_T")
 _SENT_BY_THE_KERNEL = 0x80  # si_code of a terminal's Ctrl-C, which the runner gets for itself
 _GRACE = 2.0
 
+IS_FROZEN = getattr(sys, "frozen", False)  # as by PyInstaller, so there is no Python beside it
+PIPE_COMMAND = "acp-tools"  # by which such a program starts itself as an agent's MCP server
+
 
 def step_aside_as_pid_one() -> None:
     """Go on in a child, and leave this process to reap orphans and pass signals on.

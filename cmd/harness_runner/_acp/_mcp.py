@@ -21,6 +21,7 @@ from typing import Any, Callable, Sequence
 
 from beeos import BeeOSError, gateway
 
+from .._host import IS_FROZEN, PIPE_COMMAND
 from . import _pipe
 from ._connection import log
 from ._files import Place, open_to_send
@@ -179,7 +180,7 @@ class Server:
         if not self._port:
             return []
         python = ["-I", "-S", "-c", _START, os.path.dirname(os.path.abspath(_pipe.__file__))]
-        start = [_pipe.COMMAND] if getattr(sys, "frozen", False) else python
+        start = [PIPE_COMMAND] if IS_FROZEN else python
         args = [*start, str(self._ticket_file()), place.name]
         return [{"name": "beeos", "command": sys.executable, "args": args, "env": []}]
 

@@ -12,7 +12,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-COMMAND = "acp-tools"  # by which a frozen program, which has no Python beside it, runs this
 _TIMEOUT = 3700.0  # the runner's own limits come first
 
 

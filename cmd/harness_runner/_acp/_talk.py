@@ -172,8 +172,8 @@ class Talk:
                 _show(decision, mirror, prompt.reply)
             for message in self._messages_of(turn, mirror, prompt.cancelled):
                 turn.is_blank &= not _is_for_the_chat(message)
-                may_ask = self._tools is Tools.ASK and self._is_open(turn)
-                if not (may_ask and _is_permission(message)):
+                is_for_user = _is_permission(message) and self._tools is Tools.ASK
+                if not (is_for_user and self._is_open(turn)):
                     self._handle(message, mirror)
                     self._end_trials(turn)
                 elif self._ask(turn, message, prompt, mirror):
