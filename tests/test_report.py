@@ -59,6 +59,16 @@ def test_it_refuses_beside_a_live_harness(cloud, tmp_path):
     assert len(cloud.requests("runtimeRegister")) == 1
 
 
+def test_a_refused_start_keeps_the_earlier_report(cloud, tmp_path):
+    report = tmp_path / "beeos-report.txt"
+    report.write_text("an earlier report")
+    cloud.state_dir.mkdir(exist_ok=True)
+    (cloud.state_dir / "runtime-registration-identity.json").write_text("damaged")
+    done = runner("doctor", "--report", cwd=tmp_path, env={**os.environ, **cloud.environment})
+    assert done.returncode == 1 and "left as it was" in done.stdout
+    assert report.read_text() == "an earlier report"
+
+
 @pytest.mark.parametrize(
     "order",
     [

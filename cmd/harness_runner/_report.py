@@ -62,8 +62,11 @@ def main(args: argparse.Namespace) -> int:
                 if not _command.is_running(harness):
                     raise harness.error or KeyboardInterrupt
     finally:
-        path.write_text(findings.text(), "utf-8")
-        print(f"wrote {path}. It holds no credential, id or chat text.")
+        if findings.has_any or not path.stat().st_size:  # an earlier report may be the only one
+            path.write_text(findings.text(), "utf-8")
+            print(f"wrote {path}. It holds no credential, id or chat text.")
+        else:
+            print(f"Cloud confirmed and refused nothing, so {path} is left as it was.")
     return 0
 
 
@@ -267,6 +270,10 @@ class Findings:
     def __init__(self) -> None:
         self._verdicts = dict.fromkeys([*_CALLS, *_OTHERS], "not seen")
         self._notes: dict[str, dict[str, None]] = defaultdict(dict)
+
+    @property
+    def has_any(self) -> bool:
+        return any(verdict != "not seen" for verdict in self._verdicts.values())
 
     def note(self, name: str, confirmed: bool, evidence: str = "") -> None:
         """One refusal outweighs any number of confirmations."""
