@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # this never runs, but editors, mypy and PyInstaller read it
     from .keys import Key, keygen, load_key
     from .wire._json import canonical_json, parse_time
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Harness", "Call", "Prompt", "Request", "Transport", "send",
