@@ -91,7 +91,7 @@ bench: $(VENV)/.peer ## measure side by side with the vendor's SDK (Linux; ARGS=
 BUNDLE ?= dist/bundle
 TARGET := $(addprefix --python-version ,$(TARGET_PYTHON)) $(addprefix --platform ,$(TARGET_PLATFORM))
 bundle: $(BIN)/python ## build dist/bundle, wheels that install with --no-index
-	rm -rf build "$(BUNDLE)"/*.whl
+	rm -f "$(BUNDLE)"/*.whl
 	$(PIP) wheel --no-deps --wheel-dir "$(BUNDLE)" .
 	$(PIP) download --only-binary :all: $(TARGET) --dest "$(BUNDLE)" "$(BUNDLE)"/*.whl
 	@echo "On the other machine: python -m pip install --no-index $(BUNDLE)/*.whl"
