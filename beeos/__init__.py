@@ -1,7 +1,16 @@
 """Connect blocking Python code to BeeOS Cloud. Start with `Harness`.
 
-Each name loads when it is first used, so a vendored copy may leave out the parts that it does not
-need. A harness loads all that are there when it starts.
+The parts are layers, and imports point down only:
+
+    harness     joins the clients, and says how one prompt is run
+    lease, delivery, chat, gateway, realtime, terminal, canvas, claims, grants, journal
+    _net        has the one HTTP path and the one WebSocket loop
+    _runtime    has threads, the scheduler and the host, and knows nothing of Cloud
+    wire        has the types, routes, signing and codecs, with no I/O
+
+What each `__all__` names is public. Each name loads when it is first used, so a vendored copy may
+leave out the parts that it does not need. A harness loads all that are there when it starts, and
+nothing later. An import inside a function is for such a part, or waits until gevent has patched.
 """
 
 from __future__ import annotations

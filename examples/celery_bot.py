@@ -6,7 +6,13 @@ Put your agent in `work`. Install `celery[redis]`, set REDIS_URL (Redis 6.2 or l
     harness-runner run celery_bot.py:answer --workers 64             # on one
 
 A job is a key that holds the prompt, and that lives for as long as the harness waits for the
-answer. Beside it is a list of events, which the task fills and the harness empties.
+answer. Beside it is a list of events, which the task fills and the harness empties. Both pass
+through Redis unencrypted, and the queue holds only ids.
+
+Each queued or running task holds one of the harness's workers, so give it at least as many as
+Celery has processes in all. A Stop reaches a running task in about half a second, and a queued one
+never starts. Nothing is retried: a task that raises, or whose worker dies or holds the GIL for
+DEAD_AFTER, fails the reply, which keeps its text. If the harness dies, its tasks stop after KEEP.
 """
 
 import json

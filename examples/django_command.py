@@ -1,7 +1,11 @@
 """An agent as a Django management command.
 
 Save it as `yourapp/management/commands/agent.py`, and run `python manage.py agent`.
-With `--reload`, it starts again after each edit, as `runserver` does.
+With `--reload`, it starts again after each edit, as `runserver` does. Do not start the harness in
+`AppConfig.ready`, which runs in the reloader's parent and in every other command too.
+
+Django closes dead database connections only around web requests, so the wrapper does that for our
+workers. It does not reach the connections that `sync_to_async` opens for an async handler.
 """
 
 from argparse import ArgumentParser

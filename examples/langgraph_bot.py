@@ -4,6 +4,9 @@ Run `pip install langgraph langchain-deepseek`, and set OPENAI_BASE_URL, OPENAI_
 OPENAI_API_KEY. Then:
 
     harness-runner chat examples/langgraph_bot.py:answer
+
+It shows the output of every model that the graph calls. The memory comes from Cloud, so compile the
+graph without a checkpointer, or each turn would add the history again.
 """
 
 import asyncio

@@ -3,6 +3,9 @@
 Run `pip install openai-agents`, and set OPENAI_BASE_URL, OPENAI_MODEL and OPENAI_API_KEY. Then:
 
     harness-runner chat examples/openai_agents_bot.py:answer
+
+It changes two of the library's defaults, so copy those lines too. It uploads no traces to OpenAI,
+and it shows a tool's exception as a failure and not as an ordinary result.
 """
 
 import asyncio

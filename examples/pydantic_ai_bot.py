@@ -4,6 +4,8 @@ Run `pip install 'pydantic-ai-slim[openai]'`, and set OPENAI_BASE_URL, OPENAI_MO
 OPENAI_API_KEY. Then:
 
     harness-runner chat examples/pydantic_ai_bot.py:answer
+
+Give your agent `instructions`, because it leaves out a `system_prompt` once there is a history.
 """
 
 import asyncio

@@ -3,7 +3,13 @@
     BACKEND = "BeeOS"
     BOT_EXTRA_BACKEND_DIR = "path/to/this/folder"
 
-The harness takes its settings from the environment.
+The harness takes its settings from the environment. What a command sends goes into the reply, and
+what a plugin sends later is a message of its own. There are no rooms and no file streams.
+
+BOT_ADMINS and the access controls match on the sender that `!whoami` shows, and anyone who can
+write to the agent can use the other commands. A message for an admin needs a conversation, so list
+`sender/conversation` in BOT_ADMINS_NOTIFICATIONS. Text that is no command gets an empty reply,
+unless you set BOT_PREFIX_OPTIONAL_ON_CHAT. With BOT_ASYNC = False, commands run on the main thread.
 """
 
 from __future__ import annotations

@@ -42,7 +42,8 @@ class LocalCloud:
     """Serves on loopback between `start()` and `stop()`. Times are seconds.
 
     `grants` defaults to whether `cryptography` is installed. `clock_offset` moves Cloud's clock.
-    `port` is the gateway's; the other services take free ones.
+    `port` is the gateway's; the other services take free ones. With `tls`, whose certificate is for
+    127.0.0.1, it serves https, as an operation's outputs need. Name its CA in REQUESTS_CA_BUNDLE.
 
     The rest choose among things that Cloud has not published. `newest_first` turns the order of
     history pages around. With `latest_offset_per_page`, a page's `latest_offset` is its own highest

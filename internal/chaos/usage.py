@@ -1,4 +1,8 @@
-"""Whether one process's memory, threads and descriptors stay flat. Linux only."""
+"""Whether one process's memory, threads and descriptors stay flat. Linux only.
+
+They are sampled in the part of a run that has no kills. That begins with each unfair hardship once,
+so that the bounded pools reach their peak first.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import statistics
 from pathlib import Path
 from typing import Callable, Iterator
 
-_ALLOWED = {"MB": 8, "threads": 8, "descriptors": 8}  # growth; the history's cache alone may fill 8
+_ALLOWED = {"MB": 8, "threads": 8, "descriptors": 8}  # growth
 # Pools keep the threads and connections of a burst for a minute, which can be most of a quarter.
 # In a longer quarter, the least count is the one between bursts.
 _LEVEL: dict[str, Callable[[list[float]], float]] = {
