@@ -1,7 +1,7 @@
 """An agent on the plain clients alone: one loop, on one thread, that shouts each prompt back.
 
-It keeps no journal, so a prompt that is cut short is answered again. docs/own-loop.md says what
-else only a harness does.
+It keeps no journal, so a prompt that is cut short is answered again. docs/existing-program.md
+says what else only a harness does.
 """
 
 from __future__ import annotations

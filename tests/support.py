@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import struct
@@ -93,6 +94,12 @@ def runner(*args, input="", **options):
         timeout=60,
         **options,
     )
+
+
+def shell_blocks(page):
+    """The shell commands of a page of the manual."""
+    path = next(path for path in (ROOT / page, ROOT / "docs" / page) if path.exists())
+    return re.findall(r"^```sh\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def is_response(request):

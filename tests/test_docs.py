@@ -2,10 +2,12 @@
 
 import inspect
 import operator
+import os
 import re
 import shlex
 import shutil
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +18,7 @@ from beeos import _command
 from beeos.harness import _health, _settings
 from beeos.wire._routes import ROUTES
 from harness_runner import _cli
-from support import PATIENCE, ROOT, TESTDATA, posix_only, runner
+from support import PATIENCE, ROOT, TESTDATA, posix_only, runner, shell_blocks
 
 PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}
 
@@ -29,8 +31,8 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
-def code(page):
-    return "\n\n".join(snippets(page))
+def code(page, which=slice(None)):
+    return "\n\n".join(snippets(page)[which])
 
 
 def first_cells(page):
@@ -41,15 +43,33 @@ def first_cells(page):
 def saved(tmp_path, monkeypatch):
     """Save a page's code as bot.py."""
     monkeypatch.chdir(tmp_path)
-    return lambda page: Path("bot.py").write_text(code(page), "utf-8")
+    return lambda *where: Path("bot.py").write_text(code(*where), "utf-8")
 
 
-def test_every_page_with_code_has_a_test_below():
-    tested = {"README.md", "try-it.md", "handlers.md", "clients.md", "testing.md", "real-agent.md"}
-    tested |= {"settings.md", "guarantees.md", "vendoring.md", "api.md", "several-agents.md"}
-    tested |= {"frameworks.md", "own-loop.md"}
-    tested |= {"several-processes.md"}  # in test_processes.py
-    assert {page for page in PAGES if code(page)} == tested
+def test_every_snippet_has_a_test():
+    """A new one needs a test below, or beside gunicorn's in test_processes.py."""
+    counts = {page: len(snippets(page)) for page in PAGES if code(page)}
+    once = ["README", "try-it", "testing", "vendoring", "settings", "guarantees"]
+    more = {"real-agent.md": 2, "handlers.md": 3, "existing-program.md": 4, "api.md": 2}
+    assert counts == {**{f"{name}.md": 1 for name in once}, **more}
+
+
+def test_the_manual_is_short_and_the_readme_lists_it():
+    pages = [path.name for path in (ROOT / "docs").iterdir()]
+    assert len(pages) <= 16 and sum(len(read(page).split()) for page in pages) <= 18_000
+    assert all(f"(docs/{page})" in read("README.md").split("## The manual")[1] for page in pages)
+
+
+def test_the_readme_gives_the_size_of_the_folder():
+    texts = [path.read_text("utf-8") for path in (ROOT / "beeos").rglob("*.py")]
+    words = " ".join(read("README.md").split())
+    said = re.search(r"(\d+) Python files and about (\S+) lines.*? (\d+) kB", words).groups()
+    size = len(texts), sum(text.count("\n") for text in texts), sum(map(len, texts)) / 1000
+    assert [int(number.replace(",", "")) for number in said] == pytest.approx(size, rel=0.01)
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", read("CHANGELOG.md"), re.MULTILINE)[1] == beeos.__version__
 
 
 def test_the_readme_shows_the_example_that_is_run():
@@ -58,23 +78,25 @@ def test_the_readme_shows_the_example_that_is_run():
     assert len([line for line in bot.splitlines() if line]) <= 8
 
 
-@pytest.mark.parametrize("page", ["README.md", "own-loop.md"])
-def test_an_own_loop(beeos_cloud, monkeypatch, page):
+@pytest.mark.parametrize("number, is_on_our_thread", [(0, False), (1, True)])
+def test_an_existing_program(beeos_cloud, monkeypatch, number, is_on_our_thread):
     def tick():
-        core.running = not prompt.response
+        core.running = not beeos_cloud.requests("runtimeDeliveriesAck")
 
-    prompt = beeos_cloud.prompt("hi")
-    core = SimpleNamespace(running=True, tick=tick, answer=lambda prompt: prompt.text.upper())
+    def answer(prompt):
+        return str(threading.current_thread() is ours)
+
+    prompt, ours = beeos_cloud.prompt("hi"), threading.current_thread()
+    core = SimpleNamespace(running=True, tick=tick, answer=answer)
     monkeypatch.setitem(sys.modules, "myapp", SimpleNamespace(core=core))
-    exec(snippets(page)[-1], {"Harness": beeos.Harness, "core": core})
-    assert prompt.text == "HI"
+    exec(snippets("existing-program.md")[number], {"Harness": beeos.Harness, "core": core})
+    assert prompt.text == str(is_on_our_thread)
 
 
 def commands(page):
     """The arguments of each harness-runner line in its shell blocks."""
-    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE))
-    lines = re.findall(r"harness-runner ([^&\n]*)", blocks)
-    return [shlex.split(line, comments=True) for line in lines]
+    lines = re.findall(r"harness-runner ([^&\n]*)", "".join(shell_blocks(page)))
+    return [shlex.split(line, comments=True) for line in lines if line != "--version"]
 
 
 def test_every_page_opens_on_code_and_every_command_parses():
@@ -84,14 +106,14 @@ def test_every_page_opens_on_code_and_every_command_parses():
 
 
 def test_several_agents(saved, cloud):
-    saved("several-agents.md")
+    Path("bot.py").write_text("from beeos import Harness\n" + snippets("handlers.md")[2])
     cloud.serve("bot.py:harness")
     assert cloud.prompt("hi", agent="Clerk").wait().text == "HI"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 9), reason="asyncio.to_thread needs 3.9")
 def test_an_async_handler(saved, cloud):
-    saved("frameworks.md")
+    saved("real-agent.md", slice(1, 2))
     cloud.serve("bot.py:harness")
     assert cloud.prompt("hi").wait().text == "We have had 0 turns."
 
@@ -100,22 +122,30 @@ def test_an_async_handler(saved, cloud):
 def test_trying_it(saved):
     saved("try-it.md")
     assert runner(*commands("try-it.md")[0], input="hi").stdout == "You said: hi\n"
-    assert runner(*commands("programs.md")[0], input="hi").stdout == "HI\n"
+    assert runner(*commands("coding-agents.md")[2], input="hi").stdout == "HI\n"
 
 
-@pytest.mark.parametrize("page", ["getting-started.md", "operating.md", "from-the-vendor-sdk.md"])
-def test_checking_and_going_live(saved, cloud, spawn, page):
+def test_checking_and_going_live(saved, cloud, spawn):
     saved("try-it.md")
-    check, run = ([word.replace("8080", "0") for word in each] for each in commands(page)[-2:])
+    check, run = commands("getting-started.md")[-2:]
     assert spawn(*check).wait(PATIENCE) == 0
     spawn(*run)
     assert cloud.prompt("hi").wait().text == "You said: hi"
 
 
+@posix_only("relay")
+def test_operating(saved, cloud, spawn):
+    saved("try-it.md")
+    run, status = commands("operating.md")
+    live = spawn(*(word.replace("8080", "0") for word in run))
+    assert cloud.prompt("hi").wait().text == "You said: hi"
+    assert str(live.pid) in runner(*status, env={**os.environ, **cloud.environment}).stdout
+
+
 @posix_only("sleep program")
 def test_the_readmes_chat_is_real(saved, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "ignore:Python 3.8")  # cryptography's notice of its age
-    saved("real-agent.md")
+    saved("real-agent.md", slice(1))
     Path("notes.txt").write_text("three small words")
     lines = re.findall(r"```console\n(.*?)```", read("README.md"), re.DOTALL)[0].splitlines()
     typed = "\n".join(line[2:] for line in lines if line.startswith("> "))
@@ -128,23 +158,14 @@ def test_the_short_snippets(beeos_cloud, monkeypatch, capsys, tmp_path):
     names = {}
     exec(code("settings.md"), names)
     assert _command.settings_of(names["harness"]).drain_timeout == 60
-    exec(code("api.md"), {})
-    assert "conversation_id" in capsys.readouterr().out
     shutil.copytree(TESTDATA / "state" / "killed", tmp_path / "killed")
     monkeypatch.setenv("BEEOS_STATE_DIR", str(tmp_path / "killed"))
     exec(code("guarantees.md"), {})
     assert " began None" in capsys.readouterr().out
 
 
-def test_vendoring(saved, cloud, spawn):
-    saved("vendoring.md")
-    shutil.copytree(ROOT / "beeos", "myapp/_vendor/anyname")
-    spawn("bot.py", program=[sys.executable])
-    assert cloud.prompt("hi").wait().text == "You said: hi"
-
-
 def test_handlers(saved, cloud):
-    saved("handlers.md")
+    saved("handlers.md", slice(2))
     cloud.serve("bot.py:harness")
     counted, refused = cloud.prompt("a b").wait(), cloud.prompt("password").wait()
     assert (counted.text, counted.reply["parts"][0]["type"]) == ("2 words", "thinking")
@@ -156,8 +177,8 @@ def test_handlers(saved, cloud):
 
 @posix_only("sleep program")
 def test_a_real_agent(saved, cloud):
-    saved("real-agent.md")
-    assert len([line for line in code("real-agent.md").splitlines() if line]) <= 20
+    saved("real-agent.md", slice(1))
+    assert len([line for line in snippets("real-agent.md")[0].splitlines() if line]) <= 20
     cloud.serve("bot.py:harness")
     first = cloud.prompt("count", files={"notes.txt": b"three small words"}).wait()
     kinds = [part["type"] for part in first.reply["parts"]]
@@ -172,7 +193,7 @@ def test_a_real_agent(saved, cloud):
 
 def test_clients(saved, beeos_cloud):
     names = {}
-    exec(code("clients.md"), names)
+    exec(code("api.md"), names)
     names["messages"].close()
     assert Path("copy.csv").read_bytes() == b"a,b\n1,2\n"
     assert [row["body"] for row in names["history"]] == ["Here is the report."]
@@ -180,7 +201,7 @@ def test_clients(saved, beeos_cloud):
 
 
 def test_testing(users_pytest):
-    users_pytest(test_theirs=code("testing.md")).assert_outcomes(passed=2)
+    users_pytest(test_theirs=code("testing.md")).assert_outcomes(passed=1)
 
 
 def test_each_call_of_the_api_page_has_just_the_arguments_that_it_needs(harness):
@@ -201,7 +222,7 @@ def test_each_call_of_the_api_page_has_just_the_arguments_that_it_needs(harness)
 
 
 def test_the_tables_are_complete():
-    operations = [cell.strip("`") for cell in first_cells("api.md") if re.fullmatch(r"`\w+`", cell)]
+    operations = re.findall(r"`(\w+)`", " ".join(first_cells("api.md")))
     assert sorted(operations) == sorted(ROUTES)
     types = re.findall(r"^\| ([A-Z]\w+(?:, \w+)*) \|", read("api.md").split("## Types")[1], re.M)
     assert len(set(", ".join(types).split(", "))) == 101
@@ -228,5 +249,5 @@ def test_names_and_links_lead_somewhere(page, harness):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [
-                re.sub("[.']", "", heading.lower()).replace(" ", "-") for heading in headings
+                re.sub("[.,']", "", heading.lower()).replace(" ", "-") for heading in headings
             ]

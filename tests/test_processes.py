@@ -21,7 +21,7 @@ from support import PATIENCE, ROOT, RUNNER, TEXT, posix_only, runner, until
 
 pytestmark = posix_only("relay")
 
-RECIPES = (ROOT / "docs" / "several-processes.md").read_text("utf-8")
+RECIPES = (ROOT / "docs" / "existing-program.md").read_text("utf-8")
 CREATE = "runtimeConversationMessageCreate"
 
 

@@ -1,32 +1,34 @@
 """The pure tables: the phases of an operation, and the lease's steps."""
 
-import itertools
-import re
-
 import pytest
 
 from beeos.errors import ApiError, ConfigError, NetworkError
 from beeos.harness._operation import NEXT, Event, Phase
 from beeos.lease._identity import Identity
 from beeos.lease._state import after_heartbeat, after_register
-from support import INSTANCE, LEASE, NOW, ROOT
+from support import INSTANCE, LEASE, NOW
+
+PHASES = """
+EVENT      WAITING    STARTING   ABORTING   RUNNING    REPORTING
+TAKE       STARTING   -          -          -          -
+STARTED    -          RUNNING    -          -          -
+FINISH     -          REPORTING  REPORTING  REPORTING  -
+POSTPONE   RETURNED   RETURNED   REPORTING  -          -
+INTERRUPT  REPORTING  ABORTING   -          REPORTING  -
+DRAIN      RETURNED   RETURNED   -          -          -
+REPORTED   -          -          -          -          ACKNOWLEDGED
+RELEASE    RETURNED   RETURNED   RETURNED   RETURNED   RETURNED
+"""
 
 
-def documented(first_phase):
-    """The table in the manual: a row for each event, a column for each phase."""
-    text = (ROOT / "docs" / "architecture.md").read_text("utf-8")
-    head, _, *rows = (
-        re.search(rf"^\| Event \| {first_phase} .*?\n\n", text, re.M | re.S)[0].strip().splitlines()
-    )
-    phases, *rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in (head, *rows))
-    return {(p.upper(), row[0].upper()): c.upper() for row in rows for p, c in zip(phases, row)}
-
-
-def test_each_pair_does_what_the_manual_says():
-    manual = documented("waiting")
-    for phase, event in itertools.product(Phase, Event):
-        after = NEXT.get((phase, event))
-        assert (after.name if after else "") == manual.get((phase.name, event.name), "")
+def test_each_pair_leads_to_its_phase():
+    (_, *phases), *rows = map(str.split, PHASES.strip().splitlines())
+    assert {
+        (Phase[phase], Event[event]): Phase[cell]
+        for event, *cells in rows
+        for phase, cell in zip(phases, cells)
+        if cell != "-"
+    } == NEXT
 
 
 def test_every_path_ends_runs_at_most_once_and_acknowledges_only_after_a_report():
