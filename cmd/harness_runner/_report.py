@@ -42,6 +42,7 @@ def main(args: argparse.Namespace) -> int:
     path = Path(_command.expand(args.report))
     try:
         path.touch()
+        has_earlier_report = path.stat().st_size > 0
     except OSError as error:
         raise ConfigError(f"--report {path} cannot be written: {error.strerror}") from None
     agents = [{"capabilities": {"image": True}}] if settings.agent_name else []
@@ -62,7 +63,7 @@ def main(args: argparse.Namespace) -> int:
                 if not _command.is_running(harness):
                     raise harness.error or KeyboardInterrupt
     finally:
-        if findings.has_any or not path.stat().st_size:  # an earlier report may be the only one
+        if findings.has_any or not has_earlier_report:
             path.write_text(findings.text(), "utf-8")
             print(f"wrote {path}. It holds no credential, id or chat text.")
         else:
