@@ -1,6 +1,7 @@
 """`make installs`: the main job from each kind of install. These need a package index."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import zipfile
 
 import pytest
 
-from support import ROOT
+import beeos
+from support import ROOT, shell_blocks
 
 
 def run(*command, status=0, **options):
@@ -58,15 +60,16 @@ def test_the_wheel_holds_the_three_packages_whole(wheel):
         assert {name for name in archive.namelist() if "dist-info" not in name} == expected
 
 
-def test_a_clone_that_built_an_earlier_release_packs_none_of_its_files(wheel, tmp_path):
+def test_the_manuals_upgrade_in_a_clone_that_built_an_earlier_release(cloud, tmp_path):
     clone = tmp_path / "clone"
     shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "dist"))
     left = clone / "build" / "lib" / "beeos" / "journal"  # which would hide journal.py
     left.mkdir(parents=True)
     (left / "__init__.py").touch()
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", clone, cwd=tmp_path)
-    with zipfile.ZipFile(tmp_path / wheel.name) as built, zipfile.ZipFile(wheel) as clean:
-        assert sorted(built.namelist()) == sorted(clean.namelist())
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in cloud.environment.items()]
+    script = "\n".join([". ../venv/bin/activate", *exports, shell_blocks("upgrading.md")[0]])
+    assert f"\n{beeos.__version__}\n" in run("sh", "-ec", script, cwd=clone)
 
 
 def test_a_bundle_for_another_python_and_platform(tmp_path):

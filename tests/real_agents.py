@@ -1,6 +1,7 @@
 """One matrix on four real agents, with a scripted model. `make agents` installs and runs them.
 
-With UPDATE_GOLDEN=1, it also rewrites testdata/acp-traffic.
+It needs Linux, `unshare`, `ip`, bubblewrap, npm and Node 22. With UPDATE_GOLDEN=1, it also rewrites
+testdata/acp-traffic, which the default suite replays.
 """
 
 import base64

@@ -1,4 +1,7 @@
-"""The manual's shell commands for vendoring and for upkeep, each run as it is written."""
+"""The manual's shell commands for vendoring and for upkeep, each run as it is written.
+
+Those that install are in installs.py.
+"""
 
 import os
 import re
@@ -10,13 +13,22 @@ from pathlib import Path
 import pytest
 
 import beeos
-from support import PATIENCE, ROOT, RUNNER, command_line, posix_only, shell_blocks, until
+from support import (
+    HAS_SANDBOX,
+    PATIENCE,
+    ROOT,
+    RUNNER,
+    command_line,
+    needs,
+    posix_only,
+    shell_blocks,
+    until,
+)
 
 pytestmark = posix_only("POSIX shell")
 
-(VENDOR, _), (_, BACK_UP, RESTORE, NEW_KEY, CONTAINER) = map(
-    shell_blocks, ["vendoring.md", "upgrading.md"]
-)
+VENDOR = shell_blocks("vendoring.md")[0]
+BACK_UP, RESTORE, NEW_KEY, CONTAINER = shell_blocks("upgrading.md")[1:]
 RUN = "exec harness-runner run bot.py:answer"
 NO_CACHES = shutil.ignore_patterns("__pycache__")
 
@@ -28,7 +40,9 @@ def shell(spawn, tmp_path):
 
     def start(*lines, **options):
         script = "\n".join(lines).replace("harness-runner", command_line(*RUNNER))
-        return spawn("-ec", script, program=["sh"], **options)
+        return spawn(
+            "-ec", f"export HOME={command_line(tmp_path)}\n{script}", program=["sh"], **options
+        )
 
     return start
 
@@ -71,7 +85,7 @@ def test_vendoring_from_the_wrong_folder_keeps_the_copy(shell, tmp_path):
 def test_an_old_backup_serves_and_repeats_nothing_that_was_answered(cloud, shell, tmp_path):
     serve_once(cloud, shell(RUN))
     assert shell(BACK_UP).wait(PATIENCE) == 0
-    assert (tmp_path / "state.tar").stat().st_mode & 0o077 == 0
+    assert (tmp_path / "beeos-state.tar").stat().st_mode & 0o077 == 0
     cloud.expire_lease()
     later = shell(RUN)
     answered = cloud.prompt("since the backup").wait()
@@ -90,9 +104,9 @@ def test_an_old_backup_serves_and_repeats_nothing_that_was_answered(cloud, shell
 
 
 def test_a_backup_with_no_folder_named_keeps_the_last_one(shell, tmp_path):
-    (tmp_path / "state.tar").write_text("the last one")
+    (tmp_path / "beeos-state.tar").write_text("the last one")
     assert shell("unset BEEOS_STATE_DIR", BACK_UP).wait(PATIENCE) != 0
-    assert (tmp_path / "state.tar").read_text() == "the last one"
+    assert (tmp_path / "beeos-state.tar").read_text() == "the last one"
 
 
 def test_a_damaged_journal_can_be_deleted(cloud, shell):
@@ -107,7 +121,7 @@ def test_a_new_key_serves_from_the_same_state_folder(cloud, shell, tmp_path):
     cloud.key_file.unlink()
     cloud._auth._key = None  # it trusts the next key that it sees, which stands for binding
     serve_once(cloud, shell(NEW_KEY, RUN))
-    assert cloud._auth._key == beeos.load_key(tmp_path / "new-key.json").public_key
+    assert cloud._auth._key == beeos.load_key(tmp_path / ".config/beeos/new-key.json").public_key
 
 
 def test_a_container_with_its_key_and_a_volume(cloud, shell, tmp_path):
@@ -118,9 +132,15 @@ def test_a_container_with_its_key_and_a_volume(cloud, shell, tmp_path):
     assert (tmp_path / "volume" / "runtime-registration-identity.json").exists()
 
 
+def test_the_check_of_a_security_review(shell):
+    (block,) = shell_blocks("security.md")
+    doctor = shell(block, stdout=subprocess.PIPE, text=True)
+    assert "sandbox" in doctor.communicate(timeout=60)[0]
+    assert (doctor.returncode == 0) == HAS_SANDBOX
+
+
 def test_the_local_cloud_alone(shell, tmp_path):
-    if not shutil.which("curl"):
-        pytest.skip("curl is missing")
+    needs(shutil.which("curl"), "curl")
     with open(tmp_path / "variables", "w") as printed:
         shell("exec harness-runner cloud", stdout=printed)
     until(lambda: "BEEOS_INSTANCE_ID" in Path(printed.name).read_text())

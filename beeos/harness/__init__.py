@@ -19,8 +19,9 @@ After a crash before step 6, the next delivery runs afresh. After one before ste
 
 `_session.py` starts these parts in order, and stops them in the opposite order. Each thread is a
 daemon named `beeos-...`, and a stop joins them all. None polls while the harness is idle, but a
-standby tries the state folder twice a second. Users' code runs only on workers, on the event loop
-and on callback threads, each time with an empty context, unless the program lends its own thread.
+standby tries the state folder twice a second. Handlers and listeners run only on workers, the
+event loop and callback threads, each with an empty context, unless the program lends its thread.
+A signer runs on whichever thread makes a signed call.
 
 Conversations share three things. A slow write to the journal delays every start and every delivery,
 though not the Stop button or the lease. One client's listeners run one at a time. And deliveries
