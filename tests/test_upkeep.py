@@ -103,9 +103,12 @@ def test_an_old_backup_serves_and_repeats_nothing_that_was_answered(cloud, shell
     assert not cloud.state_dir.exists()
 
 
-def test_a_backup_with_no_folder_named_keeps_the_last_one(shell, tmp_path):
-    (tmp_path / "beeos-state.tar").write_text("the last one")
+def test_a_backup_needs_a_folder_and_overwrites_nothing(cloud, shell, tmp_path):
     assert shell("unset BEEOS_STATE_DIR", BACK_UP).wait(PATIENCE) != 0
+    assert not (tmp_path / "beeos-state.tar").exists()
+    cloud.state_dir.mkdir()
+    (tmp_path / "beeos-state.tar").write_text("the last one")
+    assert shell(BACK_UP).wait(PATIENCE) != 0
     assert (tmp_path / "beeos-state.tar").read_text() == "the last one"
 
 
