@@ -89,10 +89,9 @@ def test_the_checker_notices_a_missing_defence(without, broken):
 def test_a_leak_is_growth_and_a_burst_is_not(leaking):
     usage = Usage()
     for number in range(100):
-        count = 100 if number > 80 else 50
-        sample = {"MB": 70, "threads": count, "descriptors": count}
-        if leaking:
-            sample[leaking] += number / 5
-        usage.samples.append(sample)
+        burst = 30 if number > 90 else 0
+        usage.megabytes.append(70 + burst + (number / 5 if leaking == "MB" else 0))
+    for name, counts in usage.at_rest.items():
+        counts += [10, 19 if leaking == name else 12]
     grown = [problem.split()[0] for _, problem in usage.violations()]
     assert grown == ([leaking] if leaking else [])

@@ -23,7 +23,7 @@ from .asking import Requests
 from .checker import file_for, stop_violations, violations, wait_for_stop
 from .stops import GAPS, Stops
 from .unfairness import KINDS, Unfairness
-from .usage import Usage
+from .usage import REST, Usage
 
 # A leak shows in the resident size only if glibc keeps little of what was freed.
 _LITTLE_KEPT = {"MALLOC_ARENA_MAX": "2", "MALLOC_MMAP_THRESHOLD_": "131072", "CHAOS_TRIM": "1"}
@@ -83,6 +83,9 @@ class Storm:
         self._runner = self._start()
         try:
             with contextlib.suppress(TimeoutError):
+                if self._args.endure:
+                    _poll(lambda: bool(self._cloud.requests("runtimeDeliveriesRead")))
+                    self.usage.count_at_rest(self._runner.pid)
                 for number in range(1, count + 1):
                     self._wait_for_backlog(_IN_FLIGHT)
                     self._send()
@@ -100,6 +103,9 @@ class Storm:
                 self.stops.press_planned()
                 self._drain()
                 _poll(self.requests.are_answered)
+                if self._args.endure:
+                    time.sleep(REST)
+                    self.usage.count_at_rest(self._runner.pid)
                 self.has_finished = True
         finally:
             for process in filter(None, (self._standby, self._runner)):
@@ -332,7 +338,7 @@ def main() -> int:
     print("seconds that witnesses waited:", storm.unfairness.waits)
     late = max((at - stops[name] for name in stops for at in starts[name]), default=0)
     print(f"Stops: {len(stops)}; slowest {max(waits):.1f} s; latest start {late:+.2f} s after one")
-    if storm.usage.samples:
+    if storm.usage.megabytes:
         print("usage:", storm.usage.change())
     for guarantee, problem in found[:10]:
         print(f"VIOLATION of {guarantee}: {problem}")

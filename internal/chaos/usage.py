@@ -1,7 +1,9 @@
 """Whether one process's memory, threads and descriptors stay flat. Linux only.
 
-They are sampled in the part of a run that has no kills. That begins with each unfair hardship once,
-so that the bounded pools reach their peak first.
+Memory is sampled in the part of a run that has no kills. That begins with each unfair hardship
+once, so that the bounded pools reach their peak first. Pools keep the threads and connections of a
+burst for a minute, so under load their count says little. It is taken at rest instead: from a fresh
+process, and from the enduring one after the storm.
 """
 
 from __future__ import annotations
@@ -10,38 +12,35 @@ import os
 import re
 import statistics
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Iterator
 
-_ALLOWED = {"MB": 8, "threads": 8, "descriptors": 8}  # growth
-# Pools keep the threads and connections of a burst for a minute, which can be most of a quarter.
-# In a longer quarter, the least count is the one between bursts.
-_LEVEL: dict[str, Callable[[list[float]], float]] = {
-    "MB": statistics.median,
-    "threads": min,
-    "descriptors": min,
-}
+REST = 70  # seconds, in which the pools let go of all that is idle
+_ALLOWED_GROWTH = 8  # MB, threads or descriptors
 
 
 class Usage:
     def __init__(self) -> None:
-        self.samples: list[dict[str, float]] = []
+        self.megabytes: list[float] = []
+        self.at_rest: dict[str, list[float]] = {"threads": [], "descriptors": []}
 
     def sample(self, pid: int) -> None:
-        status = Path(f"/proc/{pid}/status").read_text()
-        kilobytes, threads = map(int, re.findall(r"(?:VmRSS|Threads):\s+(\d+)", status))
-        descriptors = len(os.listdir(f"/proc/{pid}/fd"))
-        self.samples.append({"MB": kilobytes / 1e3, "threads": threads, "descriptors": descriptors})
+        self.megabytes.append(_status(pid, "VmRSS") / 1e3)
+
+    def count_at_rest(self, pid: int) -> None:
+        self.at_rest["threads"].append(_status(pid, "Threads"))
+        self.at_rest["descriptors"].append(len(os.listdir(f"/proc/{pid}/fd")))
 
     def change(self) -> dict[str, list[float]]:
-        """The levels of the second and the last quarter. The first is the warm-up."""
-        quarter = len(self.samples) // 4
-        spans = self.samples[quarter : 2 * quarter + 1], self.samples[-quarter - 1 :]
-        return {
-            name: [round(_LEVEL[name]([each[name] for each in span]), 1) for span in spans]
-            for name in _ALLOWED
-        }
+        """Each level before and after. Memory's are the second and the last quarter's medians."""
+        quarter = len(self.megabytes) // 4
+        spans = self.megabytes[quarter : 2 * quarter + 1], self.megabytes[-quarter - 1 :]
+        return {"MB": [round(statistics.median(span), 1) for span in spans], **self.at_rest}
 
     def violations(self) -> Iterator[tuple[str, str]]:
-        for name, (before, after) in self.change().items() if self.samples else ():
-            if after - before > _ALLOWED[name]:
-                yield "flat usage", f"{name} grew from {before} to {after}"
+        for name, levels in self.change().items() if self.megabytes else ():
+            if levels[-1] - levels[0] > _ALLOWED_GROWTH:
+                yield "flat usage", f"{name} grew from {levels[0]} to {levels[-1]}"
+
+
+def _status(pid: int, field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
