@@ -73,8 +73,15 @@ fuzz: $(VENV)/.dev ## run atheris on each of our own parsers, for a minute each
 	$(PIP) install atheris
 	for target in terminal turns acp relay; do $(INTERNAL) fuzz $$target 60 || exit; done
 
+# Wine 8's server can crash late in a whole run, which then hangs, so each part gets a new server.
 windows: .tools/windows/python ## run the tests on Windows' CPython under wine (needs wine and micromamba)
+ifdef ARGS
 	bash -o pipefail -c '"$$@" </dev/null 2>&1 | cat' - $< -m pytest -n 3 $(ARGS)
+else
+	for part in a-d e-p q-r s-z; do \
+		$(MAKE) windows ARGS="tests/test_[$$part]*.py" || exit; $(<D)/stop || true; \
+	done
+endif
 .tools/windows/python: internal/wine_setup.sh
 	bash $< $(@D)
 
