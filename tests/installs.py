@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 import beeos
-from support import ROOT, shell_blocks
+from support import ROOT, snippets
 
 
 def run(*command, status=0, **options):
@@ -68,7 +68,7 @@ def test_the_manuals_upgrade_in_a_clone_that_built_an_earlier_release(cloud, tmp
     (left / "__init__.py").touch()
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     exports = [f"export {name}={shlex.quote(value)}" for name, value in cloud.environment.items()]
-    script = "\n".join([". ../venv/bin/activate", *exports, shell_blocks("upgrading.md")[0]])
+    script = "\n".join([". ../venv/bin/activate", *exports, snippets("upgrading.md", "sh")[0]])
     assert f"\n{beeos.__version__}\n" in run("sh", "-ec", script, cwd=clone)
 
 

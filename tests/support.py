@@ -22,6 +22,7 @@ from beeos.lease import Lease
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTDATA = ROOT / "testdata"
+PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}
 VECTORS = json.loads((TESTDATA / "vectors.json").read_text("utf-8"))
 KEY: Key = load_key(TESTDATA / "keys" / "v1.json")
 INSTANCE = VECTORS["registration"]["targetInstanceId"]
@@ -96,10 +97,13 @@ def runner(*args, input="", **options):
     )
 
 
-def shell_blocks(page):
-    """The shell commands of a page of the manual."""
-    path = next(path for path in (ROOT / page, ROOT / "docs" / page) if path.exists())
-    return re.findall(r"^```sh\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+def read(page):
+    return PAGES[page].read_text("utf-8")
+
+
+def snippets(page, language="python"):
+    """The code blocks of a page of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
 def is_response(request):

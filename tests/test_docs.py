@@ -18,17 +18,7 @@ from beeos import _command
 from beeos.harness import _health, _settings
 from beeos.wire._routes import ROUTES
 from harness_runner import _cli
-from support import PATIENCE, ROOT, TESTDATA, posix_only, runner, shell_blocks
-
-PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}
-
-
-def read(page):
-    return PAGES[page].read_text("utf-8")
-
-
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+from support import PAGES, PATIENCE, ROOT, TESTDATA, posix_only, read, runner, snippets
 
 
 def code(page, which=slice(None)):
@@ -95,7 +85,7 @@ def test_an_existing_program(beeos_cloud, monkeypatch, number, is_on_our_thread)
 
 def commands(page):
     """The arguments of each harness-runner line in its shell blocks."""
-    lines = re.findall(r"harness-runner ([^&\n]*)", "".join(shell_blocks(page)))
+    lines = re.findall(r"harness-runner ([^&\n]*)", "".join(snippets(page, "sh")))
     return [shlex.split(line, comments=True) for line in lines if line != "--version"]
 
 
@@ -147,7 +137,7 @@ def test_the_readmes_chat_is_real(saved, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "ignore:Python 3.8")  # cryptography's notice of its age
     saved("real-agent.md", slice(1))
     Path("notes.txt").write_text("three small words")
-    lines = re.findall(r"```console\n(.*?)```", read("README.md"), re.DOTALL)[0].splitlines()
+    lines = snippets("README.md", "console")[0].splitlines()
     typed = "\n".join(line[2:] for line in lines if line.startswith("> "))
     done = runner("chat", "bot.py:harness", input=typed)
     assert done.stderr.splitlines() == [line for line in lines if line[0] == "["]

@@ -4,7 +4,6 @@ Those that install are in installs.py.
 """
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -21,14 +20,14 @@ from support import (
     command_line,
     needs,
     posix_only,
-    shell_blocks,
+    snippets,
     until,
 )
 
 pytestmark = posix_only("POSIX shell")
 
-VENDOR = shell_blocks("vendoring.md")[0]
-BACK_UP, RESTORE, NEW_KEY, CONTAINER = shell_blocks("upgrading.md")[1:]
+VENDOR = snippets("vendoring.md", "sh")[0]
+BACK_UP, RESTORE, NEW_KEY, CONTAINER = snippets("upgrading.md", "sh")[1:]
 RUN = "exec harness-runner run bot.py:answer"
 NO_CACHES = shutil.ignore_patterns("__pycache__")
 
@@ -68,8 +67,7 @@ def test_the_vendoring_command_copies_and_then_upgrades(cloud, shell, spawn, tmp
     said = shell(VENDOR, stdout=subprocess.PIPE, text=True).communicate(timeout=PATIENCE)[0]
     assert beeos.__version__ in said and files_in(copy) == files_in(source)
 
-    page = (ROOT / "docs" / "vendoring.md").read_text("utf-8")
-    (tmp_path / "app.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "app.py").write_text(snippets("vendoring.md")[0])
     app = spawn("-u", "app.py", program=[sys.executable], stdout=subprocess.PIPE, text=True)
     assert cloud.prompt("hi").wait().text == "You said: hi"
     assert app.stdout.readline() == f"beeos {beeos.__version__}\n"
@@ -136,7 +134,7 @@ def test_a_container_with_its_key_and_a_volume(cloud, shell, tmp_path):
 
 
 def test_the_check_of_a_security_review(shell):
-    (block,) = shell_blocks("security.md")
+    (block,) = snippets("security.md", "sh")
     doctor = shell(block, stdout=subprocess.PIPE, text=True)
     assert "sandbox" in doctor.communicate(timeout=60)[0]
     assert (doctor.returncode == 0) == HAS_SANDBOX
@@ -147,7 +145,7 @@ def test_the_local_cloud_alone(shell, tmp_path):
     with open(tmp_path / "variables", "w") as printed:
         shell("exec harness-runner cloud", stdout=printed)
     until(lambda: "BEEOS_INSTANCE_ID" in Path(printed.name).read_text())
-    (block,) = shell_blocks("testing.md")
+    (block,) = snippets("testing.md", "sh")
     lines = ". ./variables", "trap 'kill $!; wait' EXIT", block
     said = shell(*lines, stdout=subprocess.PIPE, text=True).communicate(timeout=60)[0]
     assert "HELLO" in said
